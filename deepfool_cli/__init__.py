@@ -1,0 +1,18 @@
+"""Find the smallest change that fools an image classifier, and still fools it once saved."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .api import Result, attack, load_model
+    from .classifier.model import Classifier
+
+__version__ = "0.1.0"
+__all__ = ["Classifier", "Result", "attack", "load_model"]
+
+
+def __getattr__(name: str) -> Any:
+    # The API needs torch, which takes seconds to import; `deepfool --help` must not wait for it.
+    if name in __all__:
+        return getattr(import_module(".api", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

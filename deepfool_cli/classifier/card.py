@@ -1,0 +1,101 @@
+"""Model cards: everything a user can say about a model. A bare name is a card with one key."""
+
+import math
+import os
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..errors import UsageError, did_you_mean
+from .classes import read_text
+
+IMAGENET = "imagenet"  # as `classes`: ImageNet-1k's names
+
+
+def _is_side(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _is_size(value: Any) -> bool:
+    return _is_side(value) or (isinstance(value, list) and len(value) == 2 and all(map(_is_side, value)))
+
+
+def _are_numbers(value: Any, above: float = -math.inf) -> bool:
+    numbers = value if isinstance(value, list) else [value]
+    return all(type(number) in (int, float) and above < number < math.inf for number in numbers)
+
+
+KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "architecture": ("a string", lambda value: isinstance(value, str)),
+    "weights": ("a path", lambda value: isinstance(value, str)),
+    "classes": ("a path or a list of names", lambda value: isinstance(value, str | list)),
+    "channels": ("1 or 3", lambda value: type(value) is int and value in (1, 3)),
+    "resize": ("a short side or [height, width]", _is_size),
+    "crop": ("a side or [height, width]", _is_size),
+    "interpolation": ('"bilinear" or "bicubic"', lambda value: value in ("bilinear", "bicubic")),
+    "mean": ("a list of numbers", _are_numbers),
+    "std": ("a list of positive numbers", lambda value: _are_numbers(value, above=0)),
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    architecture: str
+    weights: str | None = None
+    classes: str | tuple[str, ...] | None = None  # a file, IMAGENET, or the names
+    preprocessing: dict[str, Any] = field(default_factory=dict)  # the keys that the card gives
+    path: str | None = None  # only a card that is a file may name code
+
+    @property
+    def folder(self) -> str:
+        return os.path.dirname(self.path or "")
+
+    @property
+    def classes_file(self) -> str | None:
+        return self.classes if isinstance(self.classes, str) and self.classes != IMAGENET else None
+
+
+def is_card(model: str) -> bool:
+    return model.lower().endswith(".toml")
+
+
+def describe(model: str, weights: str | None = None, classes: str | None = None) -> Card:
+    """The card for `--model`, with `--weights` and `--classes` laid over it."""
+    card = _read_card(os.path.abspath(model)) if is_card(model) else Card(model)
+    return replace(
+        card,
+        weights=os.path.abspath(weights) if weights else card.weights,
+        classes=os.path.abspath(classes) if classes else card.classes,
+    )
+
+
+def _read_card(path: str) -> Card:
+    try:
+        keys = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from error
+    for key, value in keys.items():
+        if key not in KEYS:
+            raise UsageError(f"{path}: unknown key {key!r}{did_you_mean(key.lower(), KEYS)}")
+        expected, is_valid = KEYS[key]
+        if not is_valid(value):
+            raise UsageError(f"{path}: {key} must be {expected}, not {value!r}")
+    if "architecture" not in keys:
+        raise UsageError(f"{path}: the key 'architecture' is missing")
+
+    def beside_card(name: str) -> str:
+        return os.path.join(os.path.dirname(path), os.path.expanduser(name))
+
+    architecture, weights, classes = (keys.pop(key, None) for key in ("architecture", "weights", "classes"))
+    if isinstance(classes, list):
+        classes = tuple(map(str, classes))
+    elif classes not in (None, IMAGENET):
+        classes = beside_card(classes)
+    return Card(
+        architecture,
+        weights=weights and beside_card(weights),
+        classes=classes,
+        preprocessing=keys,
+        path=path,
+    )

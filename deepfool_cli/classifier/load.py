@@ -1,0 +1,81 @@
+"""From a card to a classifier."""
+
+from typing import Any
+
+from ..errors import UsageError
+from ..images.preprocessing import INTERPOLATIONS, Preprocessing
+from .card import Card
+from .classes import read_names
+from .custom import build_custom
+from .model import Classifier
+from .outputs import Logits
+from .zoo import Built, build_timm, build_torchvision, imagenet_names, torchvision_names
+
+
+def load(card: Card, progress: bool = False) -> Classifier:
+    given_names = card.classes
+    if isinstance(given_names, str):
+        given_names = read_names(card.classes_file) if card.classes_file else imagenet_names()
+    built = _build(card, progress)
+    preprocessing = _merge(built.preset, card.preprocessing)
+    logits = Logits(built.module, preprocessing)
+    count = logits.class_count
+    if given_names is not None and len(given_names) != count:
+        raise UsageError(
+            f"{card.classes_file or card.path} names {len(given_names)} classes, but the model has {count}: "
+            "give one name a line, in class order, with no heading"
+        )
+    names = given_names or (built.class_names if len(built.class_names) == count else ())
+    return Classifier(
+        built.name,
+        logits,
+        preprocessing,
+        class_names=names or tuple(map(str, range(count))),
+        imagenet=names == imagenet_names(),
+        weights_file=built.weights_file,
+        code_file=built.code_file,
+    )
+
+
+def _build(card: Card, progress: bool) -> Built:
+    family, colon, _ = card.architecture.partition(":")
+    if family == "timm":
+        return build_timm(card)
+    if card.path and (card.architecture.endswith(".pt2") or (colon and family not in torchvision_names())):
+        return build_custom(card)
+    if card.architecture.lower().endswith((".pth", ".pt", ".ckpt", ".safetensors", ".pt2")):
+        raise UsageError(
+            f"{card.architecture} is a file, not a model name: "
+            "use --model ARCHITECTURE --weights FILE, or write a model card"
+        )
+    return build_torchvision(card, progress)
+
+
+def _merge(preset: dict[str, Any], given: dict[str, Any]) -> Preprocessing:
+    """The card's keys, then the architecture's, then no normalisation at all."""
+    keys = {"interpolation": "bilinear", "mean": 0, "std": 1} | preset | given
+    if "resize" not in keys and "crop" not in keys:
+        raise UsageError("the card must give the model's input size, as `resize` or `crop`")
+    resize = keys.get("resize") or keys["crop"]
+    crop = _pair(keys.get("crop") or resize)
+    if any(side > room for side, room in zip(crop, _pair(resize), strict=True)):
+        if "crop" in given and "resize" in given:
+            raise UsageError(f"the card's crop {given['crop']} is larger than its resize {resize}")
+        # One of the two is only the preset's, and gives way.
+        resize, crop = (given["crop"], crop) if "crop" in given else (resize, _pair(resize))
+    if keys["interpolation"] not in INTERPOLATIONS:
+        raise UsageError(f"{keys['interpolation']} interpolation is not supported")
+
+    channels = keys.get("channels") or (len(preset["mean"]) if "mean" in preset else 3)
+    statistics = []
+    for key in ("mean", "std"):
+        values = keys[key] if isinstance(keys[key], list) else [keys[key]]
+        if len(values) not in (1, channels):
+            raise UsageError(f"with channels = {channels}, the card needs a {key} of that length, not {values}")
+        statistics.append(tuple(map(float, values)) * (channels // len(values)))
+    resize = resize if isinstance(resize, int) else _pair(resize)
+    return Preprocessing(resize, crop, keys["interpolation"], *statistics)
+
+
+def _pair(size: int | list[int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])

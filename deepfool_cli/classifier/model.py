@@ -1,0 +1,38 @@
+"""A classifier: a module, and what is needed to feed it and read its answer."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from ..images.preprocessing import Preprocessing
+from .classes import ClassIndex
+from .outputs import Logits
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A model with its preprocessing and class names, as `load_model` returns it."""
+
+    name: str
+    module: Logits  # from a batch in [0, 1], already resized and cropped, to logits
+    preprocessing: Preprocessing
+    class_names: tuple[str, ...]
+    imagenet: bool = False  # the classes are ImageNet-1k's, so WordNet ids name them too
+    weights_file: str | None = None
+    code_file: str | None = None
+
+    @cached_property
+    def classes(self) -> ClassIndex:
+        return ClassIndex(self.class_names, self.imagenet)
+
+
+def weights_sha256(module: nn.Module) -> str:
+    """A hash of the weights themselves, whatever kind of file they came in."""
+    digest = hashlib.sha256()
+    for tensor in module.state_dict().values():
+        if isinstance(tensor, Tensor) and tensor.is_floating_point():
+            digest.update(tensor.to("cpu", torch.float32).contiguous().numpy().data)
+    return digest.hexdigest()

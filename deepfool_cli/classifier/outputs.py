@@ -1,0 +1,107 @@
+"""Whatever a model returns, as one logit a class."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..errors import UsageError, reason
+from ..images.preprocessing import Preprocessing
+
+SCORE_KEYS = ("logits", "logit", "out", "output", "scores", "probs", "probabilities", "pred")
+SQUASHING_FUNCTIONS = ("softmax", "_softmax", "sigmoid", "sigmoid_", "special_expit", "special_softmax")
+
+
+def sample_image(preprocessing: Preprocessing) -> Tensor:
+    """One fixed, made-up image in [0, 1], to try a model on. It leaves torch's random state alone."""
+    shape = (1, preprocessing.channels, *preprocessing.crop)
+    noise = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
+    return (nn.functional.avg_pool2d(noise, 5, stride=1, padding=2) * 3 - 1).clamp(0, 1)
+
+
+class Logits(nn.Module):
+    """Normalises a batch in [0, 1], runs the model, and returns [N, classes] logits."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, module: nn.Module, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.module = module
+        device = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), "cpu")
+        for name, values in (("mean", preprocessing.mean), ("std", preprocessing.std)):
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1))
+
+        self._fixed_batch_size: int | None = getattr(module, "fixed_batch_size", None)
+        sample = sample_image(preprocessing).to(device).repeat(self._fixed_batch_size or 1, 1, 1, 1)
+        try:
+            with torch.no_grad(), _LastSquash() as squash:
+                scores = self._scores(sample)
+        except (UsageError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # the user's model can raise anything
+            shape = " x ".join(map(str, sample.shape))
+            raise UsageError(f"the model fails on an input of {shape}: {reason(error)}") from error
+        self.class_count = max(2, scores.shape[1])
+        self._ends_in_squash = squash.made(scores)
+        self._gives_probabilities = bool(scores.min() >= 0 and abs(scores[0].sum() - 1) < 1e-5)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if (size := self._fixed_batch_size) is None:
+            return self._logits(images)
+        padded = torch.cat([images, images.new_zeros(-len(images) % size, *images.shape[1:])])
+        return torch.cat([self._logits(part) for part in padded.split(size)])[: len(images)]
+
+    def _logits(self, images: Tensor) -> Tensor:
+        if self._ends_in_squash:
+            # Probabilities round to exactly 0 or 1 and lose their gradient, so read what went into them.
+            with _LastSquash() as squash:
+                scores = self._scores(images)
+            scores = squash.before.reshape(scores.shape)
+        else:
+            scores = self._scores(images)
+            if self._gives_probabilities and scores.shape[1] > 1:
+                scores = scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
+        return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
+
+    def _scores(self, images: Tensor) -> Tensor:
+        scores = _unwrap(self.module((images - self.mean) / self.std))
+        if not scores.is_floating_point() or sum(side > 1 for side in scores.shape[1:]) > 1:
+            raise UsageError(f"the model must return class scores, not {scores.dtype} {list(scores.shape)}")
+        return scores.reshape(len(images), -1).float()
+
+
+def _unwrap(output: Any) -> Tensor:
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(output, Mapping):
+        known = [key for key in SCORE_KEYS if key in output] or list(output)
+        if not known or (len(known) > 1 and known[0] not in SCORE_KEYS):
+            raise UsageError(f"the model returns the keys {known}; name the class scores 'logits'")
+        return _unwrap(output[known[0]])
+    if isinstance(output, tuple | list) and output:
+        return _unwrap(output[0])
+    if hasattr(output, "logits"):
+        return _unwrap(output.logits)
+    raise UsageError(f"the model must return class scores, not {type(output).__name__}")
+
+
+class _LastSquash(TorchFunctionMode):
+    """Remembers the input and output of the latest softmax or sigmoid."""
+
+    before = after = torch.empty(0)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "").partition(".")[0] not in SQUASHING_FUNCTIONS:
+            return func(*args, **kwargs)
+        self.before = (args[0] if args else kwargs["input"]).clone()
+        self.after = func(*args, **kwargs)
+        return self.after
+
+    def made(self, scores: Tensor) -> bool:
+        return self.after.numel() == scores.numel() and torch.equal(self.after.flatten(), scores.flatten())

@@ -1,0 +1,58 @@
+"""Getting published weights: from a local cache, else from Hugging Face, else from torchvision's URL."""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from typing import Any
+
+import huggingface_hub
+import torch
+
+from ..errors import UsageError, reason
+
+HUB_FILE = "model.safetensors"
+# For these families the timm organisation hosts torchvision's own weights, under torchvision's keys.
+MIRRORED = re.compile(r"(wide_)?resnet\d.*|resnext\d.*|densenet\d+")
+MIRROR_TAGS = {"IMAGENET1K_V1": "tv_in1k", "IMAGENET1K_V2": "tv2_in1k"}
+
+
+def file_sha256(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def mirror_of(architecture: str, entry_name: str) -> str | None:
+    if MIRRORED.fullmatch(architecture) and entry_name in MIRROR_TAGS:
+        return f"timm/{architecture}.{MIRROR_TAGS[entry_name]}"
+    return None
+
+
+def torchvision_weights(architecture: str, entry: Any, progress: bool) -> str:
+    """The path of the file that holds a torchvision weights entry."""
+    path = os.path.join(torch.hub.get_dir(), "checkpoints", os.path.basename(entry.url))
+    # torchvision ends each file's name with the start of its hash; torch.hub trusts the name alone.
+    digest = os.path.splitext(path)[0].rpartition("-")[2]
+    if os.path.isfile(path) and file_sha256(path).startswith(digest):
+        return path
+    if repository := mirror_of(architecture, entry.name):
+        with suppress(UsageError):
+            return hub_weights(repository)
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        torch.hub.download_url_to_file(entry.url, path, hash_prefix=digest, progress=progress)
+    except (OSError, RuntimeError) as error:
+        raise UsageError(
+            f"cannot get the weights {architecture}:{entry.name}: {reason(error)}. "
+            f"Download {entry.url} to {os.path.dirname(path)}, or name other weights"
+        ) from error
+    return path
+
+
+def hub_weights(repository: str) -> str:
+    if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, HUB_FILE), str):
+        return cached
+    try:
+        return huggingface_hub.hf_hub_download(repository, HUB_FILE)
+    except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
+        raise UsageError(f"cannot get {repository} from Hugging Face: {reason(error)}") from error

@@ -1,0 +1,166 @@
+"""The architectures that have names: torchvision's and timm's."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torchvision
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from ..errors import UsageError, did_you_mean
+from . import pretrained
+from .card import Card
+from .checkpoint import State, load_strictly, read_checkpoint, rename_keys
+
+AUXILIARY_HEAD = re.compile(r"(^|\.)(AuxLogits|aux1|aux2)\.")  # used only in training
+OLD_DENSENET_KEY = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])\.")
+
+
+@dataclass(frozen=True)
+class Built:
+    """A module with its weights in place, and what its source knows about it."""
+
+    name: str
+    module: nn.Module
+    preset: dict[str, Any] = field(default_factory=dict)  # preprocessing, in a card's keys
+    class_names: tuple[str, ...] = ()
+    weights_file: str | None = None
+    code_file: str | None = None
+
+
+def torchvision_names() -> list[str]:
+    return torchvision.models.list_models(module=torchvision.models)
+
+
+def imagenet_names() -> tuple[str, ...]:
+    return tuple(torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"])
+
+
+def torchvision_entries(architecture: str) -> dict[str, Any]:
+    """An architecture's weights entries that can classify, DEFAULT among them."""
+    entries = torchvision.models.get_model_weights(architecture).__members__
+    return {name: entry for name, entry in entries.items() if entry.meta.get("categories")}
+
+
+def preset_of(entry: Any) -> dict[str, Any]:
+    transform = entry.transforms()
+    return {
+        "resize": transform.resize_size[0],
+        "crop": transform.crop_size[0],
+        "interpolation": transform.interpolation.value,
+        "mean": transform.mean,
+        "std": transform.std,
+    }
+
+
+def build_torchvision(card: Card, progress: bool) -> Built:
+    architecture, _, entry_name = card.architecture.partition(":")
+    architecture, entry_name = architecture.lower(), entry_name.upper() or "DEFAULT"
+    if architecture not in torchvision_names():
+        hint = did_you_mean(architecture, torchvision_names()) or "; see `deepfool models list`"
+        raise UsageError(f"unknown model {card.architecture!r}{hint}")
+    entries = torchvision_entries(architecture)
+    if entry_name not in entries:
+        raise UsageError(f"{architecture} has no classifier weights {entry_name}, only {', '.join(entries)}")
+    entry = entries[entry_name]
+    preset = preset_of(entry)
+
+    # What torchvision's builders set when they load weights themselves.
+    options: dict[str, Any] = {}
+    if architecture in ("googlenet", "inception_v3"):
+        options = {"transform_input": True, "aux_logits": False, "init_weights": False}
+    elif architecture.startswith("vit_"):
+        crop = card.preprocessing.get("crop", preset["crop"])
+        options = {"image_size": crop if isinstance(crop, int) else crop[0]}
+
+    def construct(class_count: int) -> nn.Module:
+        module = torchvision.models.get_model(architecture, num_classes=class_count, **options)
+        if card.preprocessing.get("channels") == 1:
+            _make_first_layer_grey(module)
+        return module
+
+    path = card.weights or pretrained.torchvision_weights(architecture, entry, progress)
+    state = {
+        OLD_DENSENET_KEY.sub(r"\1\2.", key): value
+        for key, value in read_checkpoint(path).items()
+        if not AUXILIARY_HEAD.search(key)
+    }
+    names = tuple(entry.meta["categories"])
+    module = _fit(construct, len(names), state, path, architecture)
+    return Built(f"{architecture}:{entry.name}", module, preset, names, path)
+
+
+def build_timm(card: Card) -> Built:
+    try:
+        import timm
+    except ImportError as error:
+        raise UsageError(f"{card.architecture} needs timm: pip install timm") from error
+    name = card.architecture.removeprefix("timm:")
+    try:
+        config = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+    except RuntimeError:  # a known architecture with an unknown tag
+        config = None
+    if config is None:
+        known = timm.list_pretrained() if "." in name else timm.list_models()
+        raise UsageError(f"unknown timm model {name!r}{did_you_mean(name, known)}")
+    name = f"{config.architecture}.{config.tag}" if config.tag else name
+    channels = card.preprocessing.get("channels", config.input_size[0])
+
+    def construct(class_count: int) -> nn.Module:
+        return timm.create_model(name, num_classes=class_count, in_chans=channels)
+
+    if not card.weights and not (config.hf_hub_id and config.num_classes):
+        raise UsageError(f"timm:{name} has no published classifier weights; give yours with --weights")
+    path = card.weights or pretrained.hub_weights(config.hf_hub_id)
+    module = _fit(construct, config.num_classes or 1000, read_checkpoint(path), path, f"timm:{name}")
+    names = imagenet_names() if config.num_classes == 1000 else ()
+    return Built(f"timm:{name}", module, _timm_preset(name, config), names, path)
+
+
+def _timm_preset(name: str, config: Any) -> dict[str, Any]:
+    crop = list(config.input_size[1:])
+    resize = [math.floor(side / config.crop_pct) for side in crop]
+    if config.crop_mode != "squash" and (config.crop_mode != "center" or resize[0] != resize[1]):
+        raise UsageError(f"timm:{name} pads its input or crops it to an oblong, which is not supported")
+    return {
+        "resize": resize if config.crop_mode == "squash" else resize[0],
+        "crop": crop,
+        "interpolation": config.interpolation,
+        "mean": list(config.mean),
+        "std": list(config.std),
+    }
+
+
+def _fit(construct: Callable[[int], nn.Module], usual_count: int, state: State, path: str, name: str) -> nn.Module:
+    """Build the architecture with as many classes as the checkpoint has, and load it."""
+    with _NoRandomInit():
+        module = construct(usual_count)
+        expected = module.state_dict()
+        head_key = next(key for key in reversed(expected) if expected[key].shape[:1] == (usual_count,))
+        head = rename_keys(state, expected).get(head_key)
+        if head is not None and head.ndim and len(head) != usual_count:
+            module = construct(len(head))
+    load_strictly(module, state, path, name)
+    return module.eval()
+
+
+def _make_first_layer_grey(module: nn.Module) -> None:
+    first = next(layer for layer in module.modules() if isinstance(layer, nn.Conv2d))
+    first.in_channels, first.weight = 1, nn.Parameter(first.weight.detach()[:, :1].clone())
+
+
+class _NoRandomInit(TorchFunctionMode):
+    """Drawing initial weights takes longer than loading the real ones, which replace them all."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in ("uniform_", "normal_", "kaiming_uniform_", "kaiming_normal_"):
+            with torch.no_grad():
+                return (args[0] if args else kwargs["tensor"]).zero_()
+        return func(*args, **kwargs)

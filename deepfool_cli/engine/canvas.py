@@ -1,0 +1,134 @@
+"""A file that differs from what the model sees of it, because of resizing, cropping or JPEG coding.
+
+The attack keeps its perturbation r in the shape of the model's input. The resize is linear and separable,
+so its transpose carries r into the file: rows @ r @ columnsᵀ. The file then goes through the real
+preprocessing, so each verdict is on the pixels that a user will load.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..errors import ImageError
+from ..images import encode
+from ..images.decode import Picture, Pixels, read
+from ..images.preprocessing import Preprocessing
+from ..settings import Settings
+
+STRIP_VALUES = 1 << 17  # large pictures are handled in strips that stay in the cache
+
+
+@dataclass(frozen=True)
+class Rendering:
+    pixels: Pixels  # the file, decoded
+    data: bytes | None  # the file itself, where encoding it is lossy
+    seen: Pixels
+    l2: float
+    linf: float
+
+
+class Sample(NamedTuple):
+    """As many of a file's pixels as the model's input has, so that steps can be sized for a whole batch."""
+
+    pixels: Pixels  # C x H x W
+    rows: NDArray[np.float32]
+    columns: NDArray[np.float32]
+    weight: float  # turns a sum over the sample into a change in logits
+
+
+@dataclass(frozen=True)
+class Axis:
+    span: slice  # the file's rows, or columns, that reach the crop
+    lift: Tensor  # [span, crop]: the transposed resize, scaled so that grey levels stay grey levels
+    sample: NDArray[np.intp]
+    sample_lift: NDArray[np.float32]  # [crop, crop]: the sample's part of `lift`, padded with zeros
+    sample_weight: float
+
+
+@lru_cache(maxsize=32)
+def axis(length: int, resized: int, start: int, crop: int, interpolation: str) -> Axis:
+    scale = length / resized
+    stretch = max(scale, 1)  # antialiasing widens the kernel
+    radius = stretch * (1 if interpolation == "bilinear" else 2)
+    centres = (torch.arange(start, start + crop, dtype=torch.float64, device="cpu") + 0.5) * scale
+    span = slice(max(0, math.floor(centres[0] - radius)), min(length, math.ceil(centres[-1] + radius)))
+    t = ((torch.arange(span.start, span.stop, device="cpu")[:, None] + 0.5 - centres) / stretch).abs().float()
+    if interpolation == "bilinear":
+        kernel = (1 - t).clamp_min(0)
+    else:  # Keys' cubic with a = −0.5, as in Pillow
+        kernel = torch.where(t < 1, (1.5 * t - 2.5) * t * t + 1, ((2.5 - 0.5 * t) * t - 4) * t + 2) * (t < 2)
+    lift = kernel * (scale / kernel.sum(0))
+
+    count = min(crop, len(lift))
+    # One from each stretch, at a random place in it: a regular pattern could lock onto the kernel's.
+    edges = np.arange(count + 1) * len(lift) // count
+    chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
+    sample_lift = np.pad(lift.numpy()[chosen], ((0, crop - count), (0, 0)))
+    return Axis(span, lift, np.pad(chosen, (0, crop - count)) + span.start, sample_lift, len(lift) / count / scale)
+
+
+class Canvas:
+    def __init__(self, picture: Picture, preprocessing: Preprocessing, settings: Settings) -> None:
+        self.picture, self.preprocessing = picture, preprocessing
+        self.quality = settings.quality if settings.format == "jpeg" else None
+        height, width = size = picture.pixels.shape[:2]
+        if self.quality and max(size) > encode.MAX_JPEG_SIDE:
+            raise ImageError(f"JPEG cannot hold a side longer than {encode.MAX_JPEG_SIDE}")
+        self.resized, self.window = preprocessing.resized(height, width), preprocessing.window(height, width)
+        self.resizes = self.resized != size
+        self.rows, self.columns = (
+            axis(length, resized, window.start, window.stop - window.start, preprocessing.interpolation)
+            for length, resized, window in zip(size, self.resized, self.window, strict=True)
+        )
+        self.strip_height = max(8, STRIP_VALUES // picture.pixels[0].size)
+
+    def sample(self) -> Sample:
+        rows, columns = self.rows, self.columns
+        pixels = self.picture.pixels[rows.sample][:, columns.sample].transpose(2, 0, 1)
+        return Sample(pixels, rows.sample_lift, columns.sample_lift, rows.sample_weight * columns.sample_weight)
+
+    def render(self, r: Tensor, cap: float) -> Rendering:
+        pixels = self.picture.pixels.copy()
+        region = torch.from_numpy(pixels)[self.rows.span, self.columns.span].flatten(1)
+        wide = (r @ self.columns.lift.T).permute(1, 2, 0).flatten(1)  # [crop height, span width * C]
+        for lift, strip in zip(self.rows.lift.split(self.strip_height), region.split(self.strip_height), strict=True):
+            if len(band := lift.any(0).nonzero()):  # the few rows of r that reach this strip
+                rows = slice(int(band[0]), int(band[-1]) + 1)
+                strip.copy_((lift[:, rows] @ wide[rows]).round_().clamp_(-cap, cap).add_(strip).clamp_(0, 255))
+        data = None
+        if self.quality:
+            data = encode.jpeg(Picture(pixels, self.picture.icc_profile), self.quality)
+            pixels = read(data, pixels.shape[2]).pixels
+        changed = np.s_[:, :] if self.quality else np.s_[self.rows.span, self.columns.span]
+        l2, linf = self._norms(pixels[changed], self.picture.pixels[changed])
+        return Rendering(pixels, data, self.preprocessing.view(pixels), l2, linf)
+
+    def tensor_view(self, pixels: Pixels) -> Tensor:
+        """What the model sees when torchvision resizes a tensor, which rounds differently from Pillow."""
+
+        def resize(image: Tensor, height: int, width: int) -> Tensor:
+            mode = self.preprocessing.interpolation
+            return torch.nn.functional.interpolate(image, (height, width), mode=mode, antialias=True)
+
+        # torch resizes across and then down. Doing the first by strips needs no float copy of the file.
+        narrow = torch.zeros(1, pixels.shape[2], len(pixels), self.preprocessing.crop[1], device="cpu")
+        for top in range(self.rows.span.start, self.rows.span.stop, self.strip_height):
+            strip = torch.from_numpy(pixels[top : top + self.strip_height]).permute(2, 0, 1)[None].float()
+            height = strip.shape[2]
+            narrow[:, :, top : top + height] = resize(strip, height, self.resized[1])[..., self.window[1]]
+        return resize(narrow, self.resized[0], narrow.shape[3])[0, :, self.window[0]].clamp(0, 255).round()
+
+    def _norms(self, pixels: Pixels, source: Pixels) -> tuple[float, float]:
+        squares = largest = 0.0
+        for top in range(0, len(pixels), self.strip_height):
+            strip = slice(top, top + self.strip_height)
+            change = torch.from_numpy(pixels[strip]).float().sub_(torch.from_numpy(source[strip])).flatten()
+            squares += float(change @ change)
+            largest = max(largest, float(change.abs_().max()))
+        return math.sqrt(squares), largest

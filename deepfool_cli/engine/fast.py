@@ -1,0 +1,43 @@
+"""The default method: DeepFool with few gradients, and with steps that survive rounding."""
+
+import torch
+from torch import Tensor
+
+from ..classifier.network import Probe
+from .batch import Batch, pick
+from .boundary import nearest_boundary
+from .grid import LinearModel
+from .stage import Stage
+
+RIVAL_SLACK = 1.1  # on the first step, rivals estimated within 10% of the nearest get a true gradient
+# The share of r that each early step keeps. The first gradient is the noisiest guide, so it is let fade.
+KEEP = (1.0, 0.7, 0.85, 1.0)
+CURVATURE = 0.15  # later steps gain about this much less than their gradient promises
+STALLED = 0.6  # a step that leaves this share of the gap open raises the overshoot ...
+ESCALATION = 1.5  # ... by this factor
+CAP_ROOM = 1.5  # under L∞, later steps leave room for this many gaps, or they would have to turn every sign
+
+
+class Fast(Stage):
+    def finished(self, batch: Batch) -> Tensor:
+        return batch.fooled | (batch.iterations >= self.settings.max_iter)
+
+    def step(self, batch: Batch, probe: Probe) -> None:
+        first = batch.iterations == 0
+        first_slack = torch.inf if probe.network.head is None else RIVAL_SLACK
+        w, gap = nearest_boundary(batch, probe, self.settings, slack=torch.where(first, first_slack, 1.0))
+        gap = gap.clamp_min(0)
+
+        overshoot = (self.settings.overshoot * pick(batch.clean_gaps, batch.rival)).maximum(2 * batch.margin)
+        escalated = torch.where(gap > STALLED * batch.last_gap, batch.push * ESCALATION, batch.push)
+        batch.push = torch.where(batch.stage_steps == 0, overshoot, escalated)
+        batch.last_gap = gap
+        wanted = torch.where(first, gap, gap * (1 + CURVATURE)) + batch.push
+
+        model = LinearModel(batch, w, self.settings)
+        if self.settings.norm == "inf":
+            cap = model.least_cap(torch.where(first, wanted, wanted * CAP_ROOM))
+            batch.cap = torch.where(first, cap, cap.maximum(batch.cap))
+        keep = gap.new_tensor(KEEP)[batch.iterations.clamp_max(len(KEEP) - 1)]
+        batch.r = model.advance(wanted, keep)
+        batch.iterations += 1

@@ -1,0 +1,84 @@
+"""What the attack found for one image."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from ..images import encode
+from ..images.decode import Picture
+from ..settings import Settings, Status
+from .batch import Batch, Fault
+from .source import Source
+
+FAULTS: dict[int, tuple[Status, str]] = {
+    Fault.WRONG_LABEL: ("misclassified", "wrong before the attack"),
+    Fault.ALREADY_TARGET: ("misclassified", "already in the target class"),
+    Fault.BAD_LOGITS: ("error", "the model's logits are NaN or infinite"),
+    Fault.BAD_GRADIENT: ("error", "the model's gradient is zero or not finite, so there is no way to step"),
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    source: Source
+    status: Status
+    message: str | None
+    figures: dict[str, Any]  # by their column in results.csv; one that does not exist is left out
+    image: NDArray[Any] | None = None  # H x W x C: uint8, or float32 in [0, 1]
+    jpeg: bytes | None = None
+
+    def file(self) -> bytes | None:
+        if self.image is None or self.jpeg:
+            return self.jpeg
+        if self.image.dtype.kind == "f":
+            return encode.npy(self.image)
+        return encode.png(Picture(self.image, self.source.icc_profile))
+
+
+def outcomes(batch: Batch, settings: Settings) -> list[Outcome]:
+    order = 2 if settings.norm == "2" else torch.inf
+    x, change = batch.x.flatten(1).double(), (batch.best_seen - batch.x).flatten(1).double()
+    always = _by_image(
+        clean_class=batch.clean_class,
+        clean_prob=batch.clean_prob,
+        iterations=batch.iterations,
+        gradients=batch.gradients,
+    )
+    once_fooled = _by_image(
+        l2=batch.best_l2.double() / 255,
+        linf=batch.best_linf.double() / 255,
+        l2_model=change.norm(dim=1) / 255,
+        rho=change.norm(order, dim=1) / x.norm(order, dim=1),
+        adv_class=batch.best_class,
+        adv_prob=batch.best_prob,
+    )
+    crops = batch.best_seen.to(torch.uint8) if settings.on_grid else batch.best_seen / 255
+    results = []
+    for source, fault, figures, found, crop, rendering in zip(
+        batch.sources,
+        batch.fault.tolist(),
+        always,
+        once_fooled,
+        crops.permute(0, 2, 3, 1).contiguous().cpu().numpy(),
+        batch.best_renderings,
+        strict=True,
+    ):
+        if found["adv_class"] >= 0:
+            if found["rho"] == torch.inf:  # the source is all black
+                del found["rho"]
+            image, jpeg = (rendering.pixels, rendering.data) if rendering else (crop, None)
+            results.append(Outcome(source, "fooled", None, figures | found, image, jpeg))
+        elif fault:
+            answered = fault != Fault.BAD_LOGITS or figures["iterations"]
+            results.append(Outcome(source, *FAULTS[fault], figures if answered else {}))
+        else:
+            limit = "at any ε" if settings.method == "fgsm" else f"within max-iter {settings.max_iter}"
+            results.append(Outcome(source, "not_fooled", f"not fooled {limit}", figures))
+    return results
+
+
+def _by_image(**columns: torch.Tensor) -> list[dict[str, Any]]:
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    return [dict(zip(columns, row, strict=True)) for row in rows]

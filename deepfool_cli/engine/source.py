@@ -1,0 +1,55 @@
+"""An image made ready for the attack."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..images.decode import Picture
+from ..images.preprocessing import Preprocessing
+from ..settings import Settings
+from .canvas import Canvas, Sample
+
+
+@dataclass(frozen=True)
+class Source:
+    seen: NDArray[Any]  # H x W x C grey levels: the model's input before normalisation
+    canvas: Canvas | None  # absent where the file will hold exactly what the model sees
+    sample: Sample
+    icc_profile: bytes | None
+    label: int | None
+    tag: Any  # the caller's, to tell which outcome is whose
+
+    @property
+    def pixel_count(self) -> int:
+        pixels = self.canvas.picture.pixels if self.canvas else self.seen
+        return pixels.shape[0] * pixels.shape[1]
+
+    @classmethod
+    def of(
+        cls, picture: Picture, preprocessing: Preprocessing, settings: Settings, label: int | None, tag: Any
+    ) -> "Source":
+        seen = preprocessing.view(picture.pixels)
+        size = picture.pixels.shape[:2]
+        if settings.size == "model" or size == preprocessing.resized(*size) == preprocessing.crop:
+            return cls.of_input(Picture(seen, picture.icc_profile), settings, label, tag)
+        canvas = Canvas(picture, preprocessing, settings)
+        return cls(seen, canvas, canvas.sample(), picture.icc_profile, label, tag)
+
+    @classmethod
+    def of_input(cls, picture: Picture, settings: Settings, label: int | None, tag: Any) -> "Source":
+        """From a picture that already is the model's input."""
+        seen = picture.pixels
+        height, width = size = seen.shape[:2]
+        canvas = None
+        if settings.format == "jpeg":
+            canvas = Canvas(picture, Preprocessing(size, size, "bilinear", (), ()), settings)
+        sample = Sample(seen.transpose(2, 0, 1), _identity(height), _identity(width), 1.0)
+        return cls(seen, canvas, sample, picture.icc_profile, label, tag)
+
+
+@cache
+def _identity(size: int) -> NDArray[np.float32]:
+    return np.eye(size, dtype=np.float32)

@@ -1,0 +1,46 @@
+"""The failures that users are expected to meet. Each carries its exit code."""
+
+from collections.abc import Iterable
+
+
+class DeepFoolError(Exception):
+    exit_code = 1
+
+
+class UsageError(DeepFoolError, ValueError):
+    """The work cannot start as it was asked for."""
+
+    exit_code = 2
+
+
+class WriteError(DeepFoolError):
+    exit_code = 74
+
+
+class BusyError(DeepFoolError):
+    """Another run holds the output folder."""
+
+    exit_code = 75
+
+
+class ImageError(DeepFoolError, ValueError):
+    """One image cannot be used. It gets an `error` row and the others go on."""
+
+
+def reason(error: BaseException) -> str:
+    """The first line of a library's exception, for use inside our own one-line message."""
+    text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+    return text.splitlines()[0]
+
+
+def some_of(items: Iterable[str], most: int = 4) -> str:
+    listed = list(items)
+    rest = f" and {len(listed) - most} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + rest
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    from difflib import get_close_matches
+
+    near = get_close_matches(word, list(known), n=3)
+    return f" (did you mean {', '.join(near)}?)" if near else ""

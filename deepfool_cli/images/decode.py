@@ -1,0 +1,118 @@
+"""From a file to upright 8-bit pixels."""
+
+import io
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import pi_heif
+from numpy.typing import NDArray
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from ..errors import ImageError, reason
+
+MAX_PIXELS = 120_000_000
+MAX_ASPECT = 100
+# Naming the formats keeps a stray file from the likes of Pillow's EPS reader, which runs Ghostscript.
+FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "AVIF", "HEIF")
+
+Pixels = NDArray[np.uint8]  # H x W x C
+
+pi_heif.register_heif_opener()
+
+
+@dataclass(frozen=True)
+class Picture:
+    pixels: Pixels
+    icc_profile: bytes | None = None
+
+
+def to_pillow(pixels: Pixels) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def to_pixels(image: Image.Image) -> Pixels:
+    return np.atleast_3d(np.array(image))
+
+
+def read(source: str | bytes, channels: int) -> Picture:
+    with open_image(source) as image:
+        return decode(image, channels)
+
+
+def open_image(source: str | bytes) -> Image.Image:
+    """Read only the header of a path or of a file's bytes, and refuse a picture past the limits."""
+    with _as_image_error():
+        if isinstance(source, str):
+            _check_regular_file(source)
+        image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS)
+    try:
+        check_limits(*image.size)
+    except ImageError:
+        image.close()
+        raise
+    return image
+
+
+def check_limits(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ImageError(f"{width} x {height} is past the limit of {MAX_PIXELS // 10**6} megapixels")
+    if max(width, height) > MAX_ASPECT * min(width, height) or not width:
+        raise ImageError(f"{width} x {height} is past the limit of {MAX_ASPECT}:1 between the sides")
+
+
+def decode(image: Image.Image, channels: int) -> Picture:
+    """The picture as a viewer shows it, in RGB or grey. `image` is turned upright in place."""
+    mode, colour_space = ("L", b"GRAY") if channels == 1 else ("RGB", b"RGB ")
+    with _as_image_error():
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        profile = image.info.get("icc_profile") or b""
+        if image.mode == "CMYK" and profile[16:20] == b"CMYK":
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+        if image.mode.startswith(("I", "F")):
+            image = _to_eight_bits(image)
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        pixels = to_pixels(image if image.mode == mode else image.convert(mode))
+    return Picture(pixels, profile if profile[16:20] == colour_space else None)
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    if not (values.min() >= 0 and values.max() <= white):
+        raise ImageError(f"its 32-bit values lie outside 0 to {white}, so their scale is unknown")
+    grey = Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))
+    return grey
+
+
+def _check_regular_file(path: str) -> None:
+    status = os.stat(path)
+    if stat.S_ISDIR(status.st_mode):
+        raise ImageError("the folder cannot be listed")
+    if not stat.S_ISREG(status.st_mode):
+        raise ImageError("not a regular file")
+    if status.st_size == 0:
+        raise ImageError("the file is empty")
+
+
+@contextmanager
+def _as_image_error() -> Iterator[None]:
+    try:
+        yield
+    except ImageError:
+        raise
+    except UnidentifiedImageError as error:
+        raise ImageError("not a JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF image") from error
+    except Image.DecompressionBombError as error:
+        raise ImageError(f"past the limit of {MAX_PIXELS // 10**6} megapixels") from error
+    except Exception as error:  # decoders report damaged data with a dozen exception types
+        raise ImageError(f"cannot be read: {reason(error)}") from error

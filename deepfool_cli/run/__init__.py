@@ -1,0 +1,1 @@
+"""The pipeline from paths to rows, and the output folder."""

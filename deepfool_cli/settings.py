@@ -1,0 +1,68 @@
+"""The options that decide an attack's result, shared by the command and the API."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from .errors import UsageError
+
+Method = Literal["fast", "paper", "fgsm"]
+Norm = Literal["2", "inf"]
+Size = Literal["original", "model"]
+Format = Literal["png", "jpeg", "npy"]
+Status = Literal["fooled", "not_fooled", "misclassified", "error"]
+
+DEFAULT_OVERSHOOT = 0.02
+DEFAULT_QUALITY = 90
+SUFFIXES = {"png": ".png", "jpeg": ".jpg", "npy": ".npy"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    method: Method = "fast"
+    candidates: int | Literal["all"] = 10
+    overshoot: float = DEFAULT_OVERSHOOT
+    max_iter: int = 50
+    refine: int = 0
+    norm: Norm = "2"
+    target: str | int | None = None
+    size: Size = "original"
+    format: Format = "png"
+    quality: int = DEFAULT_QUALITY
+
+    def __post_init__(self) -> None:
+        for name, kind in (("method", Method), ("norm", Norm), ("size", Size), ("format", Format)):
+            if (value := getattr(self, name)) not in get_args(kind):
+                raise UsageError(f"{name} must be one of {', '.join(get_args(kind))}, not {value!r}")
+        enough_candidates = isinstance(self.candidates, int) and self.candidates >= 2
+        rules = {
+            "candidates must be 2 or more, or 'all'": enough_candidates or self.candidates == "all",
+            "overshoot must be a number, 0 or more": 0 <= self.overshoot < math.inf,
+            "max-iter must be 1 or more": self.max_iter >= 1,
+            "refine must be 0 or more": self.refine >= 0,
+            "quality must be from 1 to 100": 1 <= self.quality <= 100,
+            "format npy holds the model's input, so it cannot have size original": (
+                self.format != "npy" or self.size == "model"
+            ),
+            "method fgsm is a single step, so it cannot be refined": self.method != "fgsm" or not self.refine,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise UsageError(rule)
+
+    @classmethod
+    def from_options(cls, **options: object) -> "Settings":
+        """Settings from a user's options, where None means "not given"."""
+        given = {name: value for name, value in options.items() if value is not None}
+        if "quality" in given and given.get("format") != "jpeg":
+            raise UsageError("quality applies only to format jpeg")
+        if "overshoot" in given and given.get("method") == "fgsm":
+            raise UsageError("method fgsm finds the least step that fools, so it takes no overshoot")
+        if given.get("format") == "npy":
+            given.setdefault("size", "model")
+        return cls(**given)  # type: ignore[arg-type]  # __post_init__ checks the values
+
+    @property
+    def on_grid(self) -> bool:
+        """Whether results are 8-bit pixels rather than floats."""
+        return self.format != "npy"

@@ -54,7 +54,7 @@ class Result:
 def load_model(name: Path = "resnet18", *, weights: Path | None = None, classes: Path | None = None) -> Classifier:
     """Load whatever the command's `--model`, `--weights` and `--classes` accept."""
     with torch.inference_mode(False):
-        return load(describe(os.fspath(name), weights and os.fspath(weights), classes and os.fspath(classes)))
+        return load(describe(os.fspath(name), weights, classes))
 
 
 def attack(

@@ -60,7 +60,9 @@ def is_card(model: str) -> bool:
     return model.lower().endswith(".toml")
 
 
-def describe(model: str, weights: str | None = None, classes: str | None = None) -> Card:
+def describe(
+    model: str, weights: str | os.PathLike[str] | None = None, classes: str | os.PathLike[str] | None = None
+) -> Card:
     """The card for `--model`, with `--weights` and `--classes` laid over it."""
     card = _read_card(os.path.abspath(model)) if is_card(model) else Card(model)
     return replace(

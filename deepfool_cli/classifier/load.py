@@ -53,7 +53,7 @@ def _build(card: Card, progress: bool) -> Built:
 
 def _merge(preset: dict[str, Any], given: dict[str, Any]) -> Preprocessing:
     """The card's keys, then the architecture's, then no normalisation at all."""
-    keys = {"interpolation": "bilinear", "mean": 0, "std": 1} | preset | given
+    keys: dict[str, Any] = {"interpolation": "bilinear", "mean": 0, "std": 1} | preset | given
     if "resize" not in keys and "crop" not in keys:
         raise UsageError("the card must give the model's input size, as `resize` or `crop`")
     resize = keys.get("resize") or keys["crop"]

@@ -4,6 +4,7 @@ The forward pass decides who is fooled, so it stays exact. The backward pass onl
 may run in half precision. One forward pass thus serves both the verdict and the gradient.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ class Convolution(nn.Module):
     def __init__(self, layer: nn.Conv2d, gradient_dtype: torch.dtype) -> None:
         super().__init__()
         self.weight, self.bias, self.groups = layer.weight, layer.bias, layer.groups
-        self.stride, self.padding, self.dilation = layer.stride, layer.padding, layer.dilation
+        self.stride, self.dilation, self.padding = layer.stride, layer.dilation, tuple(map(int, layer.padding))
         # Grouped convolutions are bound by memory, where casting costs more than half precision saves.
         self.backward_weight = layer.weight.detach().to(gradient_dtype if layer.groups == 1 else torch.float32)
 
@@ -69,22 +70,40 @@ class PackedConvolution(Convolution):
     def __init__(self, layer: nn.Conv2d, gradient_dtype: torch.dtype) -> None:
         super().__init__(layer, gradient_dtype)
         self._forward = _Packed(self.weight, self.bias, self.padding, self.stride, self.dilation, self.groups)
-        self._backward: _Packed | None = None
+        self._backward: Callable[[Tensor, torch.Size], Tensor] = super().transposed
         spans = [step * (size - 1) for step, size in zip(self.dilation, layer.kernel_size, strict=True)]
-        padding = [span - int(pad) for span, pad in zip(spans, self.padding, strict=True)]
+        padding = [span - pad for span, pad in zip(spans, self.padding, strict=True)]
         if self.stride == (1, 1) and min(padding) >= 0:
             # With stride 1, the transpose is itself a convolution: flipped kernel, channels swapped.
-            grouped = self.backward_weight.unflatten(0, (self.groups, -1))
-            flipped = grouped.transpose(1, 2).flatten(0, 1).flip(2, 3)
-            self._backward = _Packed(flipped, None, padding, self.stride, self.dilation, self.groups)
+            flipped = self.backward_weight.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
+            convolve = _Packed(flipped, None, padding, self.stride, self.dilation, self.groups)
+            self._backward = lambda gradient, _: convolve(gradient)
+        elif layer.in_channels <= 4 and self.groups == 1 and self.dilation == (1, 1) and len(set(self.stride)) == 1:
+            self._backward = _StemTranspose(self.backward_weight, self.stride[0], self.padding)
 
     def exact(self, x: Tensor) -> Tensor:
         return self._forward(x)
 
     def transposed(self, gradient: Tensor, shape: torch.Size) -> Tensor:
-        if self._backward is None:
-            return super().transposed(gradient, shape)
-        return self._backward(gradient.to(self.backward_weight.dtype).contiguous(memory_format=CHANNELS_LAST))
+        return self._backward(gradient.to(self.backward_weight.dtype).contiguous(memory_format=CHANNELS_LAST), shape)
+
+
+class _StemTranspose:
+    """Three colour channels leave a vector unit mostly idle. So compute each position within the stride as
+    a channel of its own, with an ordinary convolution, and interleave the results."""
+
+    def __init__(self, weight: Tensor, stride: int, padding: Any) -> None:
+        height, width = weight.shape[2:]
+        padded = nn.functional.pad(weight, (0, -width % stride, 0, -height % stride))
+        phases = nn.functional.pixel_unshuffle(padded, stride).transpose(0, 1).flip(2, 3)
+        self.convolve = _Packed(phases, None, [size - 1 for size in phases.shape[2:]], (1, 1), (1, 1), 1)
+        self.stride, self.padding = stride, padding
+
+    def __call__(self, gradient: Tensor, shape: torch.Size) -> Tensor:
+        whole = nn.functional.pixel_shuffle(self.convolve(gradient), self.stride)
+        top, left = self.padding
+        bottom, right = whole.shape[2] - top - shape[2], whole.shape[3] - left - shape[3]
+        return nn.functional.pad(whole, (-left, -right, -top, -bottom))
 
 
 class _Packed:
@@ -92,8 +111,12 @@ class _Packed:
 
     def __init__(self, weight: Tensor, bias: Tensor | None, *geometry: Any) -> None:
         self.weight, self.bias, self.geometry = weight, bias, geometry
+        self._layouts: dict[tuple[int, bool], Tensor] = {}
 
     def __call__(self, x: Tensor) -> Tensor:
-        if not self.weight.is_mkldnn:  # the best layout depends on the input's shape
-            self.weight = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self.geometry, x.shape)
-        return torch.ops.mkldnn._convolution_pointwise(x, self.weight, self.bias, *self.geometry, "none", [], "")
+        # oneDNN's choice of layout depends on these, and a wrong one is converted anew on every call.
+        case = (torch.get_num_threads(), len(x) == 1)
+        if case not in self._layouts:
+            self._layouts[case] = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self.geometry, x.shape)
+        weight = self._layouts[case]
+        return torch.ops.mkldnn._convolution_pointwise(x, weight, self.bias, *self.geometry, "none", [], "")

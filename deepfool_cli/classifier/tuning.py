@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -33,7 +34,10 @@ def tune(original: Logits, sample: Tensor, half: bool) -> Tuning:
     """The fastest copy that agrees with `original` on `sample`, or else `original` itself."""
     expected_logits, expected_gradient = _answer(original, sample)
     scale = float(expected_logits.abs().max().nan_to_num(0, 0))
-    plans = [(True, torch.bfloat16)] * half + [(True, torch.float32), (False, torch.bfloat16 if half else torch.float32)]
+    plans = [(True, torch.bfloat16)] * half + [
+        (True, torch.float32),
+        (False, torch.bfloat16 if half else torch.float32),
+    ]
     for traced, dtype in plans:
         description = f"{'folded, ' * traced}channels-last, {str(dtype).removeprefix('torch.')} gradients"
         try:
@@ -69,7 +73,7 @@ def _tuned_copy(original: Logits, traced: bool, gradient_dtype: torch.dtype) -> 
     for name, layer in list(tuned.named_modules()):
         if _is_plain(layer, nn.Conv2d) and layer.padding_mode == "zeros" and isinstance(layer.padding, tuple):
             assert isinstance(layer, nn.Conv2d)
-            layer.to(memory_format=CHANNELS_LAST)  # type: ignore[call-overload]
+            layer.to(memory_format=CHANNELS_LAST)
             tuned.set_submodule(name, (PackedConvolution if packed else Convolution)(layer, gradient_dtype))
         elif _is_plain(layer, nn.Linear) and gradient_dtype != torch.float32:
             assert isinstance(layer, nn.Linear)
@@ -105,7 +109,7 @@ def _batch_norm_statistics(
 ) -> tuple[Tensor, Tensor, float, Tensor | None, Tensor | None] | None:
     """Mean, variance, epsilon, scale and shift, if `node` is a batch norm with running statistics."""
     if node.op == "call_module" and _is_plain(layer := model.get_submodule(str(node.target)), nn.BatchNorm2d):
-        values = vars(layer) | layer._buffers | layer._parameters
+        values: dict[str, Any] = vars(layer) | layer._buffers | layer._parameters
     elif node.target is nn.functional.batch_norm:  # what a subclass, such as timm's, is traced down to
         values = dict(zip(("input", "running_mean", "running_var"), node.args, strict=False)) | node.kwargs
         values = {

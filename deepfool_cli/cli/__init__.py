@@ -1,0 +1,60 @@
+"""The command: options, streams and exit codes. Nothing here imports torch until a command needs it."""
+
+import atexit
+import os
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+import click
+
+from .. import __version__
+from ..errors import DeepFoolError
+from ..run import signals
+from .attack import attack
+from .models import models
+from .report import report
+from .streams import one_line
+from .verify import verify
+
+
+@click.group(commands=[attack, verify, report, models], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="deepfool")
+def deepfool() -> None:
+    """Find the smallest change that fools an image classifier, and still fools it once saved.
+
+    \b
+      deepfool attack photos/ -o out/
+      deepfool report out/ --html report.html
+    """
+
+
+def main() -> NoReturn:
+    signals.raise_on_signals()
+    try:
+        code = _run()
+    except BaseException:
+        if not signals.received:  # after a signal, a library may have turned our exception into its own
+            sys.excepthook(*sys.exc_info())
+        code = 1
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, AttributeError):
+            stream.flush()
+    # Threads may be waiting on standard input or be deep in the model, and unloading torch takes half a second.
+    os._exit(128 + signals.received[0] if signals.received else code)
+
+
+def _run() -> int:
+    try:
+        return deepfool.main(prog_name="deepfool", standalone_mode=False) or 0
+    except SystemExit as done:  # shell completion
+        return done.code if isinstance(done.code, int) else 1
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except (click.ClickException, DeepFoolError) as error:
+        message = error.format_message() if isinstance(error, click.ClickException) else str(error)
+        if message and not signals.received:
+            click.echo(f"deepfool: {one_line(message)}", err=True)
+        return error.exit_code

@@ -92,18 +92,21 @@ class Batch:
             return torch.full((count,), value, device=device)
 
         x = stacked([source.seen for source in sources]).permute(0, 3, 1, 2).contiguous()
-        samples: list[Tensor | None] = [None] * 4
+        samples: Sequence[Tensor | None] = [None] * 4
         if settings.size == "original":
             samples = [stacked(parts) for parts in zip(*(source.sample for source in sources), strict=True)]
         return cls(
-            sources,
-            [None] * count,
-            [None] * count,
-            x,
-            torch.zeros_like(x),
-            x,
-            x,
-            *samples,
+            sources=sources,
+            renderings=[None] * count,
+            best_renderings=[None] * count,
+            x=x,
+            r=torch.zeros_like(x),
+            seen=x,
+            best_seen=x,
+            sample=samples[0],
+            sample_rows=samples[1],
+            sample_columns=samples[2],
+            sample_weight=samples[3],
             label=torch.tensor([-1 if s.label is None else s.label for s in sources], device=device),
             clean_class=full(-1),
             best_class=full(-1),

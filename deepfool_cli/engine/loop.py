@@ -26,12 +26,12 @@ Take = Callable[[bool], Source | None]
 
 
 def plan(settings: Settings) -> list[Stage]:
-    kinds: list[type[Stage]] = [{"fast": Fast, "paper": Paper, "fgsm": Fgsm}[settings.method]]
-    if settings.method == "paper" and settings.on_grid:
-        kinds += [OntoGrid, Fast]
-    if settings.refine:
-        kinds.append(Refine)
-    return [kind(settings) for kind in kinds]
+    stages: dict[str, list[Stage]] = {
+        "fast": [Fast(settings)],
+        "paper": [Paper(settings), OntoGrid(settings), Fast(settings)] if settings.on_grid else [Paper(settings)],
+        "fgsm": [Fgsm(settings)],
+    }
+    return stages[settings.method] + ([Refine(settings)] if settings.refine else [])
 
 
 def advance(batch: Batch, stages: list[Stage], judge: Judge) -> tuple[list[Outcome], list[Batch]]:

@@ -50,6 +50,7 @@ def outcomes(batch: Batch, settings: Settings) -> list[Outcome]:
         l2=batch.best_l2.double() / 255,
         linf=batch.best_linf.double() / 255,
         l2_model=change.norm(dim=1) / 255,
+        linf_model=change.abs().amax(1) / 255,
         rho=change.norm(order, dim=1) / x.norm(order, dim=1),
         adv_class=batch.best_class,
         adv_prob=batch.best_prob,

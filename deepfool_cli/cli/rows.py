@@ -1,0 +1,73 @@
+"""Telling the user, and the next program in a pipe, about a run's rows."""
+
+import json
+import logging
+import os
+
+from ..results import RESULTS, STATUSES, Row, csv_header, csv_line
+from ..run.job import Summary
+from .streams import Console
+
+log = logging.getLogger(__name__)
+
+
+def describe(row: Row) -> str:
+    if row["status"] != "fooled":
+        return f"{row['input']}: {row['message']}"
+    return f"{row['input']}: {row['clean_name']} -> {row['adv_name']}, l2 {row['l2']:.4g}, steps {row['iterations']}"
+
+
+class RowPrinter:
+    """Prints rows in input order, each as soon as it and those before it are on disk."""
+
+    def __init__(self, out: Console, style: str | None, null: bool, folder: str) -> None:
+        self._out, self._style, self._folder = out, style, folder
+        self._path_end = "\0" if null else "\n"
+        self._header = csv_header() if style == "csv" else ""
+        self._waiting: dict[int, Row] = {}
+        self._next = 0
+
+    def __enter__(self) -> "RowPrinter":
+        return self
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        if failure is None:
+            self._print("")  # a run with no rows still has its header
+
+    def start(self, total: int | None) -> None:
+        self._out.start_progress(total)
+
+    def row(self, number: int, row: Row) -> None:
+        self._out.advance()
+        log.log(logging.WARNING if row["status"] == "error" else logging.DEBUG, "%s", describe(row))
+        self._waiting[number] = row
+        while ready := self._waiting.pop(self._next, None):
+            self._next += 1
+            self._print(self._formatted(ready))
+
+    def _formatted(self, row: Row) -> str:
+        path = row["output"] and os.path.join(self._folder, row["output"])
+        if self._style == "csv":
+            return csv_line(row | {"output": path})
+        if self._style == "jsonl":
+            return json.dumps(row | {"output": path}) + "\n"
+        return path + self._path_end if path and self._style else ""
+
+    def _print(self, text: str) -> None:
+        if text := self._header + text:
+            self._out.write(text)
+        self._header = ""
+
+
+def log_summary(summary: Summary, folder: str) -> None:
+    counts = [f"{summary.statuses[s]} {s.replace('_', ' ')}" for s in STATUSES if summary.statuses[s]]
+    if summary.already_done:
+        counts.append(f"{summary.already_done} already done")
+    facts = [", ".join(counts) or "no images in this shard"]
+    if fooled := summary.statuses["fooled"]:
+        facts.append(f"mean l2 {summary.l2_sum / fooled:.4g}")
+    if total := summary.statuses.total():
+        facts.append(f"{summary.seconds:.1f} s, {total / summary.seconds:.3g} images/s")
+    if summary.unlabelled:
+        log.warning("%d of the inputs have no row in the labels table, so they have no label", summary.unlabelled)
+    log.info("%s; results in %s", "; ".join(facts), os.path.join(folder, RESULTS))

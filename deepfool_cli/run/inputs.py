@@ -1,0 +1,94 @@
+"""A run's inputs: which files, in what order, under which names in the output folder."""
+
+import hashlib
+import io
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+from unicodedata import normalize
+
+from ..errors import UsageError
+from ..images.find import walk
+
+Input = tuple[str, str]  # the absolute path, and its place in the mirrored tree
+
+
+class Shard(NamedTuple):
+    number: int = 0
+    total: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> "Shard":
+        match = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
+        if not match or int(match[1]) >= int(match[2]):
+            raise UsageError(f"a shard is I/N with I from 0 to N-1, such as 0/4, not {text!r}")
+        return cls(int(match[1]), int(match[2]))
+
+    def owns(self, path: str) -> bool:
+        if self.total == 1:
+            return True
+        return int.from_bytes(hashlib.sha256(os.fsencode(path)).digest()[:8]) % self.total == self.number
+
+
+def from_arguments(arguments: Sequence[str], output_folder: str) -> Iterator[Input]:
+    """Files and folders, named from the deepest folder that holds them all."""
+    for argument in arguments:
+        if not os.path.lexists(argument):
+            raise UsageError(f"{argument} does not exist")
+        if os.path.realpath(argument) == os.path.realpath(output_folder):
+            raise UsageError(f"{argument} cannot be both an input and the output folder")
+    paths = [_absolute(argument) for argument in arguments]
+    folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]
+    return _expand(paths, os.path.commonpath(folders) if folders else os.sep, output_folder)
+
+
+def from_list(stream: io.BufferedIOBase, separator: bytes, output_folder: str) -> Iterator[Input]:
+    """Paths as they arrive, named from the current directory, or from the root if they lie outside it."""
+    paths = (_absolute(os.fsdecode(entry)) for entry in _entries(stream, separator) if entry.strip())
+    return _expand(paths, os.getcwd(), output_folder)
+
+
+def _entries(stream: io.BufferedIOBase, separator: bytes) -> Iterator[bytes]:
+    def cleaned(entry: bytes) -> bytes:
+        if b"\0" in entry:
+            raise UsageError("the list of files has NUL bytes: add -0, or save it as UTF-8")
+        return entry.removeprefix(b"\xef\xbb\xbf").removesuffix(b"\r") if separator == b"\n" else entry
+
+    rest = b""
+    while chunk := stream.read1():
+        *entries, rest = (rest + chunk).split(separator)
+        yield from map(cleaned, entries)
+    yield cleaned(rest)
+
+
+def _absolute(path: str) -> str:
+    # Links stay as they were given, but `link/..` only means something once the link is followed.
+    parent, dots, rest = (path + os.sep).rpartition(os.sep + os.pardir + os.sep)
+    return os.path.abspath(os.path.join(os.path.realpath(parent + dots), rest) if dots else path)
+
+
+def _expand(paths: Iterable[str], root: str, output_folder: str) -> Iterator[Input]:
+    prefix, skip = os.path.join(root, ""), frozenset([os.path.realpath(output_folder)])
+    for path in paths:
+        for found in walk(path, skip) if os.path.isdir(path) else [path]:
+            yield found, found.removeprefix(prefix).lstrip(os.sep)
+
+
+def folded(path: str) -> str:
+    """A path as a disk that ignores letter case compares it."""
+    return normalize("NFC", path).casefold()
+
+
+def sharing_an_output(names: Iterable[str]) -> set[str]:
+    """The names that must keep their extension, because dropping it would meet another input's name."""
+    stems = {name: folded(os.path.splitext(name)[0]) for name in names}
+    counts = Counter(stems.values())
+    keeping: set[str] = set()
+    newly = {name for name, stem in stems.items() if counts[stem] > 1}
+    while newly:  # cat.jpg, kept whole, now meets cat.jpg.webp
+        keeping |= newly
+        taken = set(map(folded, newly))
+        newly = {name for name, stem in stems.items() if stem in taken} - keeping
+    return keeping

@@ -1,0 +1,147 @@
+"""From tasks to rows and file contents. Decoding, the attack and encoding overlap, in bounded memory."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from ..classifier.model import Classifier
+from ..engine.lanes import Attack, use_threads
+from ..engine.outcome import Outcome
+from ..engine.source import Source
+from ..errors import ImageError, UsageError
+from ..images.decode import open_image, read
+from ..machine import cores, pixel_budget
+from ..results import Row, make_row
+from .task import Task
+
+TICK_SECONDS = 0.25
+
+
+class Finished(NamedTuple):
+    task: Task
+    row: Row
+    data: bytes | None = None
+
+
+class Pipeline:
+    def __init__(self, attack: Attack, classifier: Classifier, streaming: bool) -> None:
+        """With `streaming`, the attack goes ahead with what has arrived. Otherwise it waits for a full
+        batch, so that the same inputs always make the same batches, and so the same bytes."""
+        self._attack, self._classifier, self._streaming = attack, classifier, streaming
+        images_ahead = attack.lanes.count * attack.lanes.batch_size + cores()
+        self._decoding, self._encoding = _Gate(images_ahead), _Gate(images_ahead)
+        self._codecs = ThreadPoolExecutor(cores(), initializer=use_threads, initargs=(1,))
+        self._decoded: queue.SimpleQueue[tuple[Task, int, Future[Source]] | None] = queue.SimpleQueue()
+        self._finished: queue.SimpleQueue[tuple[int, Future[Finished]] | BaseException | None] = queue.SimpleQueue()
+        self._feed_failure: BaseException | None = None
+
+    def run(self, tasks: Iterable[Task]) -> Iterator[Finished | None]:
+        """Yields each result once it is ready, and None now and then while there is none."""
+        for work, arguments in ((self._feed, (tasks,)), (self._attack_all, ())):
+            threading.Thread(target=work, args=arguments, daemon=True).start()
+        while True:
+            try:
+                item = self._finished.get(timeout=TICK_SECONDS)
+            except queue.Empty:
+                yield None
+                continue
+            if isinstance(item, tuple):
+                yield item[1].result()
+                self._encoding.leave(item[0])
+            elif failure := item or self._feed_failure:
+                raise failure
+            else:
+                return
+
+    def _feed(self, tasks: Iterable[Task]) -> None:
+        try:
+            for task in tasks:
+                pixels = _pixel_count(task)
+                self._decoding.enter(pixels)
+                self._decoded.put((task, pixels, self._codecs.submit(self._decode, task)))
+        except BaseException as failure:  # raised to the caller once the images before it are finished
+            self._feed_failure = failure
+        self._decoded.put(None)
+
+    def _decode(self, task: Task) -> Source:
+        try:
+            label = None if task.label is None else self._classifier.classes.find(task.label)
+        except UsageError as error:  # only in a stream; other labels are checked before the work starts
+            raise ImageError(f"label {error}") from error
+        preprocessing = self._classifier.preprocessing
+        picture = read(task.path if task.data is None else task.data, preprocessing.channels)
+        return Source.of(picture, preprocessing, self._attack.settings, label, task)
+
+    def _attack_all(self) -> None:
+        try:
+            self._attack.run(self._take, self._deliver)
+            self._finished.put(None)
+        except BaseException as failure:
+            self._finished.put(failure)
+
+    def _take(self, idle: bool) -> Source | None:
+        while True:
+            try:
+                item = self._decoded.get(block=idle or not self._streaming)
+            except queue.Empty:
+                return None
+            if item is None:
+                self._decoded.put(None)  # for the other lanes
+                return None
+            task, pixels, decoding = item
+            try:
+                return decoding.result()
+            except ImageError as error:
+                self._finish(0, Finished, task, task.error_row(error))
+            finally:
+                self._decoding.leave(pixels)
+
+    def _deliver(self, outcome: Outcome) -> None:
+        self._finish(outcome.source.pixel_count, self._encode, outcome)
+
+    def _finish(self, pixels: int, make: Callable[..., Finished], *arguments: object) -> None:
+        self._encoding.enter(pixels)
+        self._finished.put((pixels, self._codecs.submit(make, *arguments)))
+
+    def _encode(self, outcome: Outcome) -> Finished:
+        task, figures = outcome.source.tag, outcome.figures
+        names = {
+            f"{when}_name": self._classifier.class_names[figures[f"{when}_class"]]
+            for when in ("clean", "adv")
+            if f"{when}_class" in figures
+        }
+        facts = {"status": outcome.status, "message": outcome.message, "label": outcome.source.label}
+        return Finished(task, make_row(input=task.path, **facts, **figures, **names), outcome.file())
+
+
+def _pixel_count(task: Task) -> int:
+    try:
+        with open_image(task.path if task.data is None else task.data) as image:
+            return image.width * image.height
+    except ImageError:  # decoding will meet it again, and report it
+        return 0
+
+
+class _Gate:
+    """Limits the pictures in one stretch of the pipeline, by number and by pixels."""
+
+    def __init__(self, most_pictures: int) -> None:
+        self._most_pictures, self._most_pixels = most_pictures, pixel_budget()
+        self._pictures = self._pixels = 0
+        self._changed = threading.Condition()
+
+    def enter(self, pixels: int) -> None:
+        def has_room() -> bool:
+            fits = self._pictures < self._most_pictures and self._pixels + pixels <= self._most_pixels
+            return fits or not self._pictures
+
+        with self._changed:
+            self._changed.wait_for(has_room)
+            self._pictures, self._pixels = self._pictures + 1, self._pixels + pixels
+
+    def leave(self, pixels: int) -> None:
+        with self._changed:
+            self._pictures, self._pixels = self._pictures - 1, self._pixels - pixels
+            self._changed.notify_all()

@@ -1,0 +1,36 @@
+"""SIGINT and SIGTERM become an exception, which waits while a row is being recorded."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Interrupted(BaseException):
+    """Not KeyboardInterrupt, which Click would turn into exit code 1."""
+
+
+received: list[int] = []
+_waiting = False
+
+
+def raise_on_signals() -> None:
+    def handle(number: int, frame: object) -> None:
+        received.append(number)
+        if not _waiting or len(received) > 1:
+            raise Interrupted
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handle)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold a first signal back until the block ends. A second one does not wait."""
+    global _waiting
+    _waiting = True
+    try:
+        yield
+    finally:
+        _waiting = False
+    if received:
+        raise Interrupted

@@ -1,0 +1,31 @@
+"""One input that needs work."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..results import Row, make_row
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    number: int
+    path: str
+    name: str = ""  # its place in the mirrored tree
+    suffix: str = ""  # of the output
+    keeps_extension: bool = False
+    label: str | None = None
+    stamp: list[Any] = field(default_factory=list)
+    data: bytes | None = None  # the image itself, when it came on standard input
+
+    def output_names(self) -> Iterator[str]:
+        """Names for the output, best first. The later ones are for when a name is taken."""
+        if not self.keeps_extension:
+            yield os.path.splitext(self.name)[0] + self.suffix
+        yield self.name + self.suffix
+        yield from (f"{self.name}.{count}{self.suffix}" for count in itertools.count(2))
+
+    def error_row(self, error: Exception) -> Row:
+        return make_row(input=self.path, status="error", message=str(error))

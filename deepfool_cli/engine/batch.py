@@ -49,6 +49,7 @@ class Batch:
 
     # [N]
     label: Tensor  # or -1
+    resized: Tensor  # the model sees the file through a resize
     stage: Tensor
     stage_steps: Tensor
     iterations: Tensor
@@ -108,6 +109,7 @@ class Batch:
             sample_columns=samples[2],
             sample_weight=samples[3],
             label=torch.tensor([-1 if s.label is None else s.label for s in sources], device=device),
+            resized=torch.tensor([bool(s.canvas and s.canvas.resizes) for s in sources], device=device),
             clean_class=full(-1),
             best_class=full(-1),
             cap=full(255.0),

@@ -6,7 +6,7 @@ from torch.nn.functional import one_hot
 
 from ..classifier.network import Probe
 from ..settings import Settings
-from .batch import Batch, Fault, per_image, pick, where_true
+from .batch import Batch, Fault, pick, where_true
 
 
 def nearest_boundary(batch: Batch, probe: Probe, settings: Settings, slack: float | Tensor) -> tuple[Tensor, Tensor]:
@@ -17,8 +17,8 @@ def nearest_boundary(batch: Batch, probe: Probe, settings: Settings, slack: floa
     """
     reach = batch.gaps.abs() + batch.margin[:, None]
     estimates, order = (reach / batch.slopes).sort(dim=1, stable=True)
-    worth_a_gradient = estimates / estimates[:, :1] < torch.as_tensor(slack).reshape(-1, 1)
-    worth_a_gradient |= torch.as_tensor(slack).reshape(-1, 1).isinf()
+    slack = torch.as_tensor(slack, device=reach.device).reshape(-1, 1)
+    worth_a_gradient = (estimates < slack * estimates[:, :1]) | slack.isinf()
 
     nearest = torch.full_like(batch.margin, torch.inf)
     w = torch.zeros_like(batch.x)
@@ -52,8 +52,6 @@ def gap_gradient(batch: Batch, probe: Probe, rows: Tensor, columns: Tensor) -> T
     return probe.gradient(weights.float())
 
 
-def usable(batch: Batch, w: Tensor) -> Tensor:
-    """`w` scaled to a largest value of 1. An image whose gradient is zero or not finite fails."""
+def check_gradient(batch: Batch, w: Tensor) -> None:
     largest = w.flatten(1).abs().amax(1)
     batch.fail(~(largest.isfinite() & (largest > 0)), Fault.BAD_GRADIENT)
-    return w / per_image(largest)

@@ -15,6 +15,9 @@ KEEP = (1.0, 0.7, 0.85, 1.0)
 CURVATURE = 0.15  # later steps gain about this much less than their gradient promises
 STALLED = 0.6  # a step that leaves this share of the gap open raises the overshoot ...
 ESCALATION = 1.5  # ... by this factor
+# A resized file must fool two resizes that round differently. The one that gives no gradients trails by about
+# this share of the gap, and aiming for it at once saves a step.
+TENSOR_ROUTE_LAG = 0.07
 CAP_ROOM = 1.5  # under L∞, later steps leave room for this many gaps, or they would have to turn every sign
 
 
@@ -28,7 +31,8 @@ class Fast(Stage):
         w, gap = nearest_boundary(batch, probe, self.settings, slack=torch.where(first, first_slack, 1.0))
         gap = gap.clamp_min(0)
 
-        overshoot = (self.settings.overshoot * pick(batch.clean_gaps, batch.rival)).maximum(2 * batch.margin)
+        share = self.settings.overshoot + TENSOR_ROUTE_LAG * batch.resized
+        overshoot = (share * pick(batch.clean_gaps, batch.rival)).maximum(2 * batch.margin)
         escalated = torch.where(gap > STALLED * batch.last_gap, batch.push * ESCALATION, batch.push)
         batch.push = torch.where(batch.stage_steps == 0, overshoot, escalated)
         batch.last_gap = gap

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from ..classifier.network import Probe
-from .batch import Batch
-from .boundary import usable
+from .batch import Batch, per_image, where_true
+from .boundary import check_gradient
 from .stage import Stage
 
 GROWTH = 1.5
@@ -28,12 +28,12 @@ class Fgsm(Stage):
         batch.low, batch.high = torch.where(first, 0, low), torch.where(first, torch.inf, high)
         batch.cap = torch.where(high.isinf(), low * GROWTH, (low + high) / 2)
 
-        if len(rows := first.nonzero()[:, 0]):
-            w = torch.zeros_like(batch.x)
+        if len(rows := where_true(first)):
+            w = torch.ones_like(batch.x)
             w[rows] = probe[rows].gradient(self._loss_weights(batch, probe.logits)[rows])
             linear_guess = (batch.gaps.amin(1) + batch.margin) / w.flatten(1).abs().sum(1)
-            w[~first] = 1
-            batch.r[rows] = usable(batch, w)[rows] * SATURATING
+            check_gradient(batch, w)
+            batch.r[rows] = (w / per_image(w.flatten(1).abs().amax(1)))[rows] * SATURATING
             batch.cap[rows] = linear_guess[rows] / GROWTH
             batch.iterations[rows] = batch.gradients[rows] = 1
         batch.cap = (batch.cap.ceil() if self.settings.on_grid else batch.cap).clamp_max(255)

@@ -11,7 +11,7 @@ from torch.nn.functional import one_hot
 
 from ..classifier.network import Probe
 from .batch import Batch, pick
-from .boundary import gap_gradient, usable
+from .boundary import check_gradient, gap_gradient
 from .grid import LinearModel
 from .stage import Stage
 
@@ -19,7 +19,7 @@ LEAST_FADE = 0.05
 SETTLING_STEPS = 3  # before these, a descent's size says little
 HOPELESS = 1.05  # a settled descent this far above the best is dropped
 LANDING_STEPS = 4  # how much longer a stalled descent may try to end on the fooling side
-CAP_FADE = 0.5  # under L∞, the bound follows each gradient this much more slowly than r
+CAP_ROOM = 1.01  # under L∞, a bound with no room would have to turn every sign
 
 
 class Refine(Stage):
@@ -39,7 +39,7 @@ class Refine(Stage):
         batch.descent_steps = steps + 1
 
         w = gap_gradient(batch, probe, torch.arange(len(batch), device=steps.device), batch.rival)
-        usable(batch, w)
+        check_gradient(batch, w)
         gap = pick(batch.gaps, batch.rival) + 1.5 * batch.margin
         # The boundary curves away, so aim beyond it by as much as the last step fell short.
         batch.push = torch.where(steps >= SETTLING_STEPS, (gap + batch.push).clamp_min(0), 0)
@@ -50,7 +50,7 @@ class Refine(Stage):
         wanted = gap + batch.push
         if self.settings.norm == "inf":
             cap = model.least_cap(wanted)
-            batch.cap = torch.lerp(batch.cap, cap, fade * CAP_FADE).maximum(cap * 1.01)
+            batch.cap = torch.lerp(batch.cap, cap, fade).maximum(cap * CAP_ROOM)
         batch.r = model.advance(wanted, keep=1 - fade)
         batch.gain = model.gain_now + wanted
 

@@ -33,7 +33,7 @@ class OutputFolder:
         self._partial = os.path.join(self._state, "partial")  # one is enough: writers hold the lock
         self._ledger = Ledger(os.path.join(self._state, "ledger.jsonl"))
         self._outputs: dict[str, str] = {}  # each output's input
-        self._own_names = {RESULTS, MANIFEST}
+        self._real_directories: dict[str, str] = {}  # resolving each input's would double an idle rerun's time
 
     def __enter__(self) -> "OutputFolder":
         if os.path.lexists(self.path) and not os.path.isdir(self.path):
@@ -45,8 +45,7 @@ class OutputFolder:
             self._locks.join()
         with self._writing():
             self._ledger.refresh()
-        for entry in self._ledger.entries.values():
-            self._own(entry)
+        self._outputs = {entry.output: path for path, entry in self._ledger.entries.items() if entry.output}
         return self
 
     def __exit__(self, *failure: object) -> None:
@@ -99,10 +98,10 @@ class OutputFolder:
             self._manifest, self._manifest_stamp = manifest, file_stamp(os.path.join(self._real, MANIFEST))
 
     def is_own_file(self, path: str) -> bool:
-        name = os.path.basename(path)
-        if name not in self._own_names and STATE not in path:  # spares most inputs the walk along their links
-            return False
-        relative = os.path.relpath(os.path.realpath(path), self._real)
+        directory, _, name = path.rpartition(os.sep)
+        if directory not in self._real_directories:
+            self._real_directories[directory] = os.path.join(os.path.realpath(directory or os.sep), "")
+        relative = (self._real_directories[directory] + name).removeprefix(self._real + os.sep)
         return relative in self._outputs or relative in (RESULTS, MANIFEST) or relative.startswith(STATE + os.sep)
 
     def is_done(self, path: str, stamp: list[Any]) -> bool:
@@ -164,7 +163,7 @@ class OutputFolder:
             raise ImageError(f"cannot be written as {name}: a link leads out of the output folder")
         entry = entry._replace(output=name, size=len(data), checksum=zlib.crc32(data))
         self._ledger.append(entry)  # claimed first, so that a kill cannot leave a file that nobody owns
-        self._own(entry)
+        self._outputs[name] = task.path
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             self._replace(path, data, sync=False)  # after a power cut, its size shows whether it arrived
@@ -173,11 +172,6 @@ class OutputFolder:
                 raise ImageError(f"cannot be written as {name}: {reason(error)}") from error
             raise
         return entry
-
-    def _own(self, entry: Entry) -> None:
-        if entry.output:
-            self._outputs[entry.output] = entry.input
-            self._own_names.add(entry.output.rpartition(os.sep)[2])
 
     def _remove(self, inputs: list[str]) -> None:
         entries = dict(self._ledger.entries)

@@ -1,12 +1,13 @@
 """A whole run, step by step. torch is imported only once there is something to attack."""
 
+import gc
 import itertools
 import logging
 import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -29,6 +30,17 @@ log = logging.getLogger(__name__)
 
 PUBLISH_SECONDS = 1.0  # results.csv is rewritten at most this often ...
 PUBLISH_SHARE = 0.02  # ... and for at most this share of the time
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Importing torch makes a great many objects that stay. Searching them for garbage costs half a second."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class Listener(Protocol):
@@ -119,6 +131,7 @@ class Job:
         if labels and self.summary.unlabelled == len(self._order):
             raise UsageError(f"no path in {self.request.labels} matches an input, such as {next(iter(self._order))}")
 
+    @_without_garbage_collection()
     def _load(self, tasks: list[Task], labels: Labels | None, count: int | None) -> tuple["Pipeline", dict[str, Any]]:
         card = self.request.card()
 

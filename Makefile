@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PHOTOS ?= demo/photos
+SUITES ?= foolbox refine
+
+.PHONY: demo test lint models bench figures
+
+demo: demo/photos
+	$(BIN)/deepfool attack demo/photos -o demo/out --overwrite -v
+	$(BIN)/deepfool verify demo/out
+	$(BIN)/deepfool report demo/out --html demo/report.html
+
+test: .venv/dev.installed
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+models: .venv/demo.installed
+	$(BIN)/deepfool models fetch resnet18 --to models
+	$(BIN)/deepfool models fetch resnet50:IMAGENET1K_V1 --to models
+
+# adv-lib goes in without its dependencies: the only one missing is visdom, for plots that we never draw.
+bench: .venv/dev.installed demo/photos
+	$(BIN)/pip install --quiet --no-deps adv-lib==0.2.8
+	$(BIN)/python -m benchmarks $(SUITES) --photos "$(PHOTOS)" $(ARGS)
+
+figures: demo/photos
+	$(BIN)/python docs/figures.py demo/photos/chelsea.png
+
+# Public-domain and CC0 photos that ship inside scikit-image.
+demo/photos: | .venv/demo.installed
+	mkdir -p $@
+	data=$$($(BIN)/python -c "import skimage.data; print(skimage.data.data_dir)") && \
+	cp "$$data/chelsea.png" "$$data/coffee.png" "$$data/rocket.jpg" "$$data/astronaut.png" $@
+
+.PRECIOUS: .venv/%.installed
+.venv/%.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,1 @@
+"""deepfool beside its peers, in one run. See docs/performance.md."""

@@ -1,0 +1,67 @@
+"""The peers, as their users run them: the plain model, and their default settings unless noted."""
+
+import sys
+import types
+from collections.abc import Callable
+
+import foolbox
+import torch
+from torch import Tensor, nn
+
+Peer = Callable[[nn.Module, Tensor, Tensor], Tensor]  # model, images in [0, 1], clean classes -> adversarials
+
+
+def deepfool_l2(model: nn.Module, images: Tensor, classes: Tensor) -> Tensor:
+    return _foolbox(foolbox.attacks.L2DeepFoolAttack(), model, images, classes)
+
+
+def deepfool_linf(model: nn.Module, images: Tensor, classes: Tensor) -> Tensor:
+    return _foolbox(foolbox.attacks.LinfDeepFoolAttack(), model, images, classes)
+
+
+def _foolbox(attack: foolbox.Attack, model: nn.Module, images: Tensor, classes: Tensor) -> Tensor:
+    return attack.run(foolbox.PyTorchModel(model, bounds=(0, 1), device=images.device), images, classes)
+
+
+def rounded(images: Tensor) -> Tensor:
+    return (images.clamp(0, 1) * 255).round() / 255
+
+
+@torch.no_grad()
+def rescaled(model: nn.Module, images: Tensor, classes: Tensor, adversarials: Tensor) -> Tensor:
+    """Each perturbation, enlarged by bisection until the rounded image fools the model."""
+    low, high = (torch.full((len(images), 1, 1, 1), scale, device=images.device) for scale in (1.0, 4096.0))
+    for _ in range(13):
+        middle = (low * high).sqrt()
+        fooled = (model(rounded(torch.lerp(images, adversarials, middle))).argmax(1) != classes).view_as(low)
+        low, high = torch.where(fooled, low, middle), torch.where(fooled, middle, high)
+    return rounded(torch.lerp(images, adversarials, high))
+
+
+def _adv_lib() -> types.ModuleType:
+    sys.modules.setdefault("visdom", types.ModuleType("visdom"))  # imported only for plots
+    import adv_lib.attacks
+
+    return adv_lib.attacks
+
+
+def ddn_8bit(model: nn.Module, images: Tensor, classes: Tensor) -> Tensor:
+    return _adv_lib().ddn(model, images, classes, steps=100)
+
+
+def ddn_float(model: nn.Module, images: Tensor, classes: Tensor) -> Tensor:
+    return _adv_lib().ddn(model, images, classes, steps=100, levels=None)
+
+
+def fmn(model: nn.Module, images: Tensor, classes: Tensor) -> Tensor:
+    return _adv_lib().fmn(model, images, classes, norm=2, steps=100)
+
+
+def sdf(model: nn.Module, images: Tensor, classes: Tensor) -> Tensor:
+    """Limited to each image's top 10 classes; it would otherwise take a gradient for all of them."""
+
+    def one(image: Tensor) -> Tensor:
+        top = model(image)[0].topk(10).indices
+        return _adv_lib().sdf(lambda x: model(x)[:, top], image, classes.new_zeros(1), steps=100)
+
+    return torch.cat([one(image) for image in images.split(1)])

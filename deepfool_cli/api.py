@@ -136,7 +136,7 @@ def _pictures(images: Images, channels: int | None, rounded: bool) -> list[Pictu
         for image in images:
             check_limits(*image.size)
         channels = channels or (1 if all(Image.getmodebase(image.mode) == "L" for image in images) else 3)
-        return [decode(image.copy(), channels) for image in images]
+        return [decode(image, channels) for image in images]
     if images.ndim != 4 or images.shape[1] != (channels or images.shape[1]):
         raise UsageError(f"images must have the shape [N, {channels or 'C'}, H, W], not {list(images.shape)}")
     levels = images.detach().permute(0, 2, 3, 1)
@@ -188,8 +188,7 @@ def _label_classes(classifier: Classifier, labels: Sequence[int | str] | Tensor 
         return [None] * count
     if len(labels) != count:
         raise UsageError(f"there are {len(labels)} labels for {count} images")
-    plain = labels.tolist() if isinstance(labels, Tensor | np.ndarray) else labels
-    return [classifier.classes.find(label) for label in plain]
+    return [classifier.classes.find(label) for label in labels]
 
 
 def _run(job: Attack, sources: Iterator[Source]) -> list[Outcome]:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
+MOST_PIXELS = 40_000_000  # keeps a run on 12-megapixel photos under 3 GB, however many cores there are
 BYTES_PER_PIXEL = 64  # decoded, rendered, kept and encoded copies, in all the queues, with room to spare
 
 
@@ -28,4 +29,4 @@ def pixel_budget() -> int:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):
         memory = min(memory, int((CGROUP / "memory.max").read_text()))
-    return min(memory // BYTES_PER_PIXEL, 14_000_000 * cores())
+    return min(memory // BYTES_PER_PIXEL, 14_000_000 * cores(), MOST_PIXELS)

@@ -1,10 +1,12 @@
 """Class names: reading a list of them, and finding the class that a user means."""
 
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import SupportsIndex
 from unicodedata import normalize
 
 from ..errors import UsageError, did_you_mean, reason, some_of
@@ -54,12 +56,12 @@ class ClassIndex:
             if imagenet:
                 self._classes[wordnet_ids()[index]].add(index)
 
-    def find(self, text: str | int) -> int:
-        """The class that a user means. Only the API can give an `int`, which is always an index."""
-        if isinstance(text, int):
-            if not 0 <= text < len(self._names):
+    def find(self, text: str | SupportsIndex) -> int:
+        """The class that a user means. Only the API can give an integer, which is always an index."""
+        if not isinstance(text, str):
+            if not 0 <= (index := operator.index(text)) < len(self._names):
                 raise UsageError(f"the model's classes run from 0 to {len(self._names) - 1}, so {text} is none")
-            return text
+            return index
         matches = sorted(self._classes.get(comparable(text), ()))
         if not matches:
             hint = "" if NUMBER.fullmatch(text) else did_you_mean(text, self._names)

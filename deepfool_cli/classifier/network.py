@@ -9,7 +9,7 @@ from torch import Tensor
 from .device import has_bfloat16
 from .model import Classifier
 from .outputs import sample_image
-from .tuning import tune
+from .tuning import agree, tune
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 # moves float32 logits slightly, and the verdict has to survive that.
 MARGIN = {"cpu": 2e-5, "cuda": 1e-4}
 DEEP_LAYERS = 8
-GPU_BATCH_MULTIPLE = 16  # cuDNN plans each new batch size afresh, so keep the sizes few
+BATCH_MULTIPLE = {"cpu": 1, "cuda": 16}  # cuDNN plans each new batch size afresh, so keep the sizes few
 
 
 class Network:
@@ -33,11 +33,11 @@ class Network:
         self.class_count = original.class_count
         self.input_values = sample.numel()
         self.thread_safe = tuning.traced
-        self.batch_multiple = GPU_BATCH_MULTIPLE if device.type == "cuda" else 1
+        self.batch_multiple = BATCH_MULTIPLE[device.type]
         # Behind a deep network, rows of the last layer that lie far apart have gradients that do too.
         heads = [weight for weight in matrices if len(weight) == original.class_count]
         self.head = heads[-1].flatten(1) if heads and deep else None
-        self._module = tuning.module
+        self._module, self._sample = tuning.module, sample
         self._margin = max(MARGIN[device.type], 4 * tuning.logit_error)
         self._usual_scale = tuning.logit_scale
 
@@ -46,6 +46,15 @@ class Network:
         if count > self.batch_multiple and (spare := -count % self.batch_multiple):
             levels = torch.cat([levels, levels.new_zeros(spare, *levels.shape[1:])])
         return self._module(levels / 255)[:count]
+
+    @torch.no_grad()
+    def takes_batches(self) -> bool:
+        """Whether an image gets the same answer beside another. Some models assume a batch of one."""
+        try:
+            beside_another = self._module(torch.cat([self._sample, self._sample.flip(3) / 2]))
+        except (RuntimeError, ValueError, AssertionError):
+            return False
+        return agree(beside_another[:1], self._module(self._sample))
 
     def margin(self, logits: Tensor) -> Tensor:
         return self._margin * logits.abs().amax(1).clamp_min(self._usual_scale)

@@ -28,7 +28,7 @@ class Linear(nn.Module):
     def __init__(self, layer: nn.Linear, gradient_dtype: torch.dtype) -> None:
         super().__init__()
         self.weight, self.bias = layer.weight, layer.bias
-        self.backward_weight = layer.weight.detach().to(gradient_dtype)
+        self.backward_weight = nn.Buffer(layer.weight.detach().to(gradient_dtype))
 
     def forward(self, x: Tensor) -> Tensor:
         # Flattened out here: a view made inside a custom function cannot be changed in place afterwards.
@@ -47,7 +47,9 @@ class Convolution(nn.Module):
         self.weight, self.bias, self.groups = layer.weight, layer.bias, layer.groups
         self.stride, self.dilation, self.padding = layer.stride, layer.dilation, tuple(map(int, layer.padding))
         # Grouped convolutions are bound by memory, where casting costs more than half precision saves.
-        self.backward_weight = layer.weight.detach().to(gradient_dtype if layer.groups == 1 else torch.float32)
+        self.backward_weight = nn.Buffer(
+            layer.weight.detach().to(gradient_dtype if layer.groups == 1 else torch.float32)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return _FrozenLayer.apply(x.contiguous(memory_format=CHANNELS_LAST), self)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from ..errors import reason
+from ..errors import UsageError, reason
 from .outputs import Logits
 from .tuned_layers import CHANNELS_LAST, Convolution, Linear, PackedConvolution
 
@@ -48,10 +48,17 @@ def tune(original: Logits, sample: Tensor, half: bool) -> Tuning:
             continue
         logit_error = float((logits - expected_logits).abs().max() / scale)
         cosine = float(gradient @ expected_gradient / (gradient.norm() * expected_gradient.norm()))
-        if logit_error <= MAX_LOGIT_ERROR and cosine >= MIN_GRADIENT_COSINE:
+        if agree(logits, expected_logits) and cosine >= MIN_GRADIENT_COSINE:
             return Tuning(module, scale, logit_error, traced, description)
         log.debug("not %s: logits differ by %.1e, gradient cosine is %.3f", description, logit_error, cosine)
+    if not agree(_answer(original, sample)[0], expected_logits):
+        raise UsageError("the model answers the same image differently each time; turn its dropout or noise off")
     return Tuning(original, scale)
+
+
+def agree(logits: Tensor, expected: Tensor) -> bool:
+    tolerance = MAX_LOGIT_ERROR * float(expected.abs().max().nan_to_num(0, 0))
+    return logits.shape == expected.shape and torch.allclose(logits, expected, 0, tolerance, equal_nan=True)
 
 
 def _answer(module: nn.Module, sample: Tensor) -> tuple[Tensor, Tensor]:

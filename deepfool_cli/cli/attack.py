@@ -96,11 +96,10 @@ def _attack_into_folder(job: "Job", inputs: tuple[str, ...], output: str, option
     job.shard = Shard.parse(options["shard"] or (launched if "/" in launched else "0/1"))
     job.overwrite = options["overwrite"]
     found, streaming = _find_inputs(inputs, options["files_from"], options["null"], output)
-    if options["files_from"] == "-" and job.shard.total > 1 and not options["shard"]:
-        raise UsageError("torchrun's processes would share one stdin and each miss paths; put the list in a file")
+    if (streaming or options["files_from"] == "-") and job.shard.total > 1 and not options["shard"]:
+        raise UsageError("torchrun's processes would share one stream and each miss paths; put the list in a file")
 
-    with RowPrinter(out, options["style"], options["null"], output) as printer:
-        job.run(found, streaming, output, printer)
+    job.run(found, streaming, output, RowPrinter(out, options["style"], options["null"], output))
     out.end_progress()
     log_summary(job.summary, output)
     return 1 if job.summary.statuses["error"] else 0
@@ -143,7 +142,7 @@ def _filter(job: "Job", inputs: tuple[str, ...], options: dict[str, Any], out: C
             raise UsageError(f"{flag} needs an output folder, not -o -")
     if out.stdout_is_terminal:
         raise UsageError("will not write an image to a terminal; redirect stdout to a file or a pipe")
-    _, row, data = job.filter(Task(0, inputs[0], data=sys.stdin.buffer.read() if inputs[0] == "-" else None))
+    _, row, data = job.filter(Task(inputs[0], data=sys.stdin.buffer.read() if inputs[0] == "-" else None))
     if data is None:
         raise DeepFoolError(f"no image written: {row['message']}")
     out.write(data)

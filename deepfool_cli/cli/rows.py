@@ -18,45 +18,28 @@ def describe(row: Row) -> str:
 
 
 class RowPrinter:
-    """Prints rows in input order, each as soon as it and those before it are on disk."""
+    """Prints each row once it is on disk."""
 
     def __init__(self, out: Console, style: str | None, null: bool, folder: str) -> None:
         self._out, self._style, self._folder = out, style, folder
         self._path_end = "\0" if null else "\n"
-        self._header = csv_header() if style == "csv" else ""
-        self._waiting: dict[int, Row] = {}
-        self._next = 0
-
-    def __enter__(self) -> "RowPrinter":
-        return self
-
-    def __exit__(self, failure: object, *details: object) -> None:
-        if failure is None:
-            self._print("")  # a run with no rows still has its header
 
     def start(self, total: int | None) -> None:
-        self._out.start_progress(total)
+        if self._style == "csv":
+            self._out.write(csv_header())
+        if total != 0:
+            self._out.start_progress(total)
 
-    def row(self, number: int, row: Row) -> None:
+    def row(self, row: Row) -> None:
         self._out.advance()
         log.log(logging.WARNING if row["status"] == "error" else logging.DEBUG, "%s", describe(row))
-        self._waiting[number] = row
-        while ready := self._waiting.pop(self._next, None):
-            self._next += 1
-            self._print(self._formatted(ready))
-
-    def _formatted(self, row: Row) -> str:
         path = row["output"] and os.path.join(self._folder, row["output"])
         if self._style == "csv":
-            return csv_line(row | {"output": path})
-        if self._style == "jsonl":
-            return json.dumps(row | {"output": path}) + "\n"
-        return path + self._path_end if path and self._style else ""
-
-    def _print(self, text: str) -> None:
-        if text := self._header + text:
-            self._out.write(text)
-        self._header = ""
+            self._out.write(csv_line(row | {"output": path}))
+        elif self._style == "jsonl":
+            self._out.write(json.dumps(row | {"output": path}) + "\n")
+        elif self._style == "path" and path:
+            self._out.write(path + self._path_end)
 
 
 def log_summary(summary: Summary, folder: str) -> None:

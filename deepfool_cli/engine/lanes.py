@@ -11,6 +11,7 @@ import torch
 from ..classifier.device import true_float32
 from ..classifier.model import Classifier
 from ..classifier.network import Network
+from ..errors import UsageError, reason
 from ..machine import cores, pixel_budget
 from ..settings import Settings
 from .loop import Take, deepfool
@@ -39,6 +40,8 @@ class Lanes:
             # work stays in cache, and no backward pass carries an image that is already fooled.
             alone = kind == "cpu" and network.input_values > SMALL_INPUT_VALUES
             batch_size = 1 if alone else min(MOST_BATCH_SIZE, max(1, BATCH_VALUES[kind] // network.input_values))
+        if batch_size > 1 and not network.takes_batches():
+            batch_size = 1
         # Batches of one give the same results whichever lane takes which image. Larger ones would not.
         side_by_side = kind == "cpu" and batch_size == 1 and network.thread_safe
         count = min(threads, MOST_LANES, image_count or threads) if side_by_side else 1
@@ -59,16 +62,23 @@ class Attack:
         self.settings = settings
         self.target = None if settings.target is None else classifier.classes.find(settings.target)
         with true_float32():
-            self.network = Network(classifier, device, exact_gradients=settings.method == "paper")
-        self.lanes = Lanes.fit(self.network, batch_size, image_count)
+            try:
+                self.network = Network(classifier, device, exact_gradients=settings.method == "paper")
+            except RuntimeError as error:
+                hint = "; try --device cpu" * (device.type != "cpu")
+                raise UsageError(f"cannot take the model's gradient on {device}: {reason(error)}{hint}") from error
+            self.lanes = Lanes.fit(self.network, batch_size, image_count)
 
-    def run(self, take: Take, deliver: Callable[[Outcome], None]) -> None:
-        """Attack all that `take` gives. Both callbacks are called from the lanes' threads."""
+    def run(self, take: Take, deliver: Callable[[Outcome], None], wake: Callable[[], None] = lambda: None) -> None:
+        """Attack all that `take` gives. Both it and `deliver` are called from the lanes' threads.
+
+        If one lane fails, `wake` must make `take` return in the others.
+        """
         lanes, stopping = self.lanes, threading.Event()
 
         def lane(judge: Judge) -> None:
             use_threads(lanes.threads)
-            for finished in deepfool(take, judge, lanes.batch_size, pixel_budget() // lanes.count):
+            for finished in deepfool(take, judge, lanes.batch_size, pixel_budget()):
                 for outcome in finished:
                     deliver(outcome)
                 if stopping.is_set():
@@ -80,6 +90,7 @@ class Attack:
             helpers = stack.enter_context(ThreadPoolExecutor(cores(), initializer=use_threads, initargs=(1,)))
             judge = Judge(self.network, self.settings, self.target, map if lanes.batch_size == 1 else helpers.map)
             running = stack.enter_context(ThreadPoolExecutor(lanes.count))
+            stack.callback(wake)
             stack.callback(stopping.set)
             for future in as_completed([running.submit(lane, judge) for _ in range(lanes.count)]):
                 future.result()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pi_heif
 from numpy.typing import NDArray
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from ..errors import ImageError, reason
 
@@ -18,6 +18,17 @@ MAX_PIXELS = 120_000_000
 MAX_ASPECT = 100
 # Naming the formats keeps a stray file from the likes of Pillow's EPS reader, which runs Ghostscript.
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "AVIF", "HEIF")
+
+# By EXIF orientation. Pillow's exif_transpose also rewrites the EXIF block, and fails on a camera's odd tags.
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 Pixels = NDArray[np.uint8]  # H x W x C
 
@@ -65,12 +76,13 @@ def check_limits(width: int, height: int) -> None:
 
 
 def decode(image: Image.Image, channels: int) -> Picture:
-    """The picture as a viewer shows it, in RGB or grey. `image` is turned upright in place."""
+    """The picture as a viewer shows it, in RGB or grey."""
     mode, colour_space = ("L", b"GRAY") if channels == 1 else ("RGB", b"RGB ")
     with _as_image_error():
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
         profile = image.info.get("icc_profile") or b""
+        if (turn := UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+            image = image.transpose(turn)
         if image.mode == "CMYK" and profile[16:20] == b"CMYK":
             srgb = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import PngImagePlugin
 
 from .decode import Picture, to_pillow
 
@@ -13,6 +14,8 @@ MAX_JPEG_SIDE = 65_500
 
 
 def png(picture: Picture) -> bytes:
+    if len(picture.icc_profile or b"") >= PngImagePlugin.MAX_TEXT_CHUNK:  # Pillow would refuse to open the file
+        picture = Picture(picture.pixels)
     # Run-length matching at level 1 is several times quicker than the default, for a few percent in size.
     return _save(picture, "PNG", compress_level=1, compress_type=zlib.Z_RLE)
 

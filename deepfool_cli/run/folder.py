@@ -15,8 +15,8 @@ from typing import Any
 from ..errors import ImageError, UsageError, WriteError, reason
 from ..files import write_whole
 from ..results import MANIFEST, RESULTS, Row, csv_header, csv_line, inside, read_manifest
-from .inputs import Shard
-from .ledger import Entry, Ledger, file_stamp
+from .inputs import Shard, resolved
+from .ledger import Entry, Ledger, file_stamp, fresh_stamp
 from .locks import Locks
 from .manifest import differences, refuse_differences
 from .task import Task
@@ -33,7 +33,6 @@ class OutputFolder:
         self._partial = os.path.join(self._state, "partial")  # one is enough: writers hold the lock
         self._ledger = Ledger(os.path.join(self._state, "ledger.jsonl"))
         self._outputs: dict[str, str] = {}  # each output's input
-        self._real_directories: dict[str, str] = {}  # resolving each input's would double an idle rerun's time
 
     def __enter__(self) -> "OutputFolder":
         if os.path.lexists(self.path) and not os.path.isdir(self.path):
@@ -95,13 +94,10 @@ class OutputFolder:
                 self._remove([path for path in self._ledger.entries if different or self._shard.owns(path)])
             if stored != manifest:
                 self._replace(os.path.join(self._real, MANIFEST), json.dumps(manifest, indent=2).encode() + b"\n")
-            self._manifest, self._manifest_stamp = manifest, file_stamp(os.path.join(self._real, MANIFEST))
+            self._manifest, self._manifest_stamp = manifest, fresh_stamp(os.path.join(self._real, MANIFEST))
 
     def is_own_file(self, path: str) -> bool:
-        directory, _, name = path.rpartition(os.sep)
-        if directory not in self._real_directories:
-            self._real_directories[directory] = os.path.join(os.path.realpath(directory or os.sep), "")
-        relative = (self._real_directories[directory] + name).removeprefix(self._real + os.sep)
+        relative = resolved(path).removeprefix(self._real + os.sep)
         return relative in self._outputs or relative in (RESULTS, MANIFEST) or relative.startswith(STATE + os.sep)
 
     def is_done(self, path: str, stamp: list[Any]) -> bool:
@@ -138,7 +134,7 @@ class OutputFolder:
             entries = [
                 entry
                 for path, entry in known.items()
-                if path not in order and (entry.status != "error" or not final or os.path.lexists(path))
+                if path not in order and (entry.status != "error" or not final or _is_still_a_file(path))
             ]
             entries += [known[path] for path in order if path in known]
             self._write_results(entries)
@@ -147,7 +143,7 @@ class OutputFolder:
 
     def _check_settings_still_hold(self) -> None:
         """Another shard may have been started with --overwrite and other settings."""
-        if (stamp := file_stamp(os.path.join(self._real, MANIFEST))) != self._manifest_stamp:
+        if (stamp := fresh_stamp(os.path.join(self._real, MANIFEST))) != self._manifest_stamp:
             refuse_differences(self.path, read_manifest(self.path), self._manifest)
             self._manifest_stamp = stamp
 
@@ -215,3 +211,8 @@ class OutputFolder:
             yield
         except OSError as error:
             raise WriteError(f"cannot write to {self.path}: {reason(error)}") from error
+
+
+def _is_still_a_file(path: str) -> bool:
+    """An error row outlives neither its file nor, for a folder that could not be listed, the run."""
+    return os.path.lexists(path) and not os.path.isdir(path)

@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 from unicodedata import normalize
 
@@ -52,12 +53,12 @@ def from_list(stream: io.BufferedIOBase, separator: bytes, output_folder: str) -
 
 def _entries(stream: io.BufferedIOBase, separator: bytes) -> Iterator[bytes]:
     def cleaned(entry: bytes) -> bytes:
-        if b"\0" in entry:
-            raise UsageError("the list of files has NUL bytes: add -0, or save it as UTF-8")
         return entry.removeprefix(b"\xef\xbb\xbf").removesuffix(b"\r") if separator == b"\n" else entry
 
     rest = b""
     while chunk := stream.read1():
+        if separator != b"\0" and b"\0" in chunk:
+            raise UsageError("the list of files has NUL bytes: add -0, or save it as UTF-8")
         *entries, rest = (rest + chunk).split(separator)
         yield from map(cleaned, entries)
     yield cleaned(rest)
@@ -74,6 +75,17 @@ def _expand(paths: Iterable[str], root: str, output_folder: str) -> Iterator[Inp
     for path in paths:
         for found in walk(path, skip) if os.path.isdir(path) else [path]:
             yield found, found.removeprefix(prefix).lstrip(os.sep)
+
+
+def resolved(path: str) -> str:
+    """An absolute path with the links in its folders followed. Cached, or it would double an idle rerun's time."""
+    folder, _, name = path.rpartition(os.sep)
+    return _real_folder(folder) + name
+
+
+@lru_cache(maxsize=4096)
+def _real_folder(folder: str) -> str:
+    return os.path.join(os.path.realpath(folder or os.sep), "")
 
 
 def folded(path: str) -> str:

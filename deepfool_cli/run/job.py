@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..errors import UsageError, WriteError
 from ..results import Row
@@ -45,7 +45,12 @@ def _without_garbage_collection() -> Iterator[None]:
 
 class Listener(Protocol):
     def start(self, total: int | None) -> None: ...
-    def row(self, number: int, row: Row) -> None: ...
+    def row(self, row: Row) -> None: ...
+
+
+class _Loaded(NamedTuple):
+    pipeline: "Pipeline"
+    manifest: dict[str, Any]
 
 
 @dataclass
@@ -66,37 +71,41 @@ class Job:
     overwrite: bool = False
     show_downloads: bool = False
     summary: Summary = field(default_factory=Summary)
-    _order: dict[str, None] = field(default_factory=dict)  # every input met so far, in any shard
+    _order: dict[str, list[Any]] = field(default_factory=dict)  # every input met so far, with its stamp
 
     def run(self, inputs: Iterable[Input], streaming: bool, output: str, listener: Listener) -> None:
         """`streaming` inputs are taken as they arrive. Others are all checked before the work starts."""
         labels = self._labels()
         with OutputFolder(output, self.shard) as folder:
             stored = folder.manifest(self.overwrite)
-            if stored and not self.overwrite:
-                refuse_differences(output, stored, {"settings": self.request.as_json()})
-            must_load = not stored or self.overwrite or not self.request.is_surely_the_model_of(stored)
+            if resuming := None if self.overwrite else stored:
+                refuse_differences(output, resuming, {"settings": self.request.as_json()})
+            tasks = self._tasks(inputs, streaming, folder, labels)
+            at_hand = [] if streaming else list(tasks)
+            if not streaming:
+                self._check_inputs(labels)
+            count = None if streaming else len(at_hand)
 
-            tasks: Iterable[Task] = self._tasks(inputs, streaming, folder, labels)
-            known = [] if streaming and must_load else list(itertools.islice(tasks, 1 if streaming else None))
-            if not (streaming and (must_load or known)):
+            loaded = None
+            if not resuming or not self.request.is_surely_the_model_of(resuming):
+                loaded = self._load(at_hand, labels, count)  # now, so that a stream does not delay its faults
+            at_hand += itertools.islice(tasks, 1)
+            if not at_hand:
                 self._check_inputs(labels)
-            if must_load or known:
-                count = None if streaming else len(known)
-                pipeline, manifest = self._load(known, labels, count)
-                folder.begin(manifest, self.overwrite)
-                listener.start(count)
-                self._work(pipeline.run(itertools.chain(known, tasks)), folder, listener)
-                self._check_inputs(labels)
-            else:
-                folder.publish(self._order, final=True)
+            elif not loaded:
+                loaded = self._load(at_hand, labels, count)
+
+            if loaded:
+                folder.begin(loaded.manifest, self.overwrite)
+            listener.start(count if at_hand else 0)
+            self._work(loaded.pipeline.run(itertools.chain(at_hand, tasks)) if loaded else [], folder, listener)
+            self._check_inputs(labels)
             if self.summary.statuses["error"] and "TORCHELASTIC_RUN_ID" in os.environ:
                 folder.wait_for_other_shards()  # torchrun stops them all as soon as one exits with a failure
 
     def filter(self, task: Task) -> "Finished":
         """Attack one image, with no output folder."""
-        pipeline, _ = self._load([task], None, 1)
-        (finished,) = filter(None, pipeline.run([task]))
+        (finished,) = filter(None, self._load([task], None, 1).pipeline.run([task]))
         return finished
 
     def _labels(self) -> Labels | None:
@@ -108,22 +117,22 @@ class Job:
         self, inputs: Iterable[Input], streaming: bool, folder: OutputFolder, labels: Labels | None
     ) -> Iterator[Task]:
         """This shard's inputs that need work."""
-        inputs = ((path, name) for path, name in inputs if path not in self._order and not folder.is_own_file(path))
+        inputs = ((path, name) for path, name in inputs if not folder.is_own_file(path))
         inputs = inputs if streaming else dict(inputs).items()
         clashing: set[str] | None = set() if streaming else None
-        numbers, suffix = itertools.count(), SUFFIXES[self.request.settings.format]
+        suffix = SUFFIXES[self.request.settings.format]
         for path, name in inputs:
-            self._order[path] = None
-            label = labels.of(path) if labels else None
-            self.summary.unlabelled += labels is not None and label is None
-            if not self.shard.owns(path):
+            label, ours = labels.of(path) if labels else None, self.shard.owns(path)
+            stamp = [*file_stamp(path), label] if ours else []
+            if self._order.get(path) == stamp:  # a stream may name a file again, which matters if it has changed
                 continue
-            stamp = [*file_stamp(path), label]
-            if not self.overwrite and folder.is_done(path, stamp):
+            self.summary.unlabelled += labels is not None and label is None and path not in self._order
+            self._order[path] = stamp
+            if ours and not self.overwrite and folder.is_done(path, stamp):
                 self.summary.already_done += 1
-                continue
-            clashing = sharing_an_output(name for _, name in inputs) if clashing is None else clashing
-            yield Task(next(numbers), path, name, suffix, name in clashing, label, stamp)
+            elif ours:
+                clashing = sharing_an_output(name for _, name in inputs) if clashing is None else clashing
+                yield Task(path, name, suffix, name in clashing, label, stamp)
 
     def _check_inputs(self, labels: Labels | None) -> None:
         if not self._order:
@@ -132,7 +141,7 @@ class Job:
             raise UsageError(f"no path in {self.request.labels} matches an input, such as {next(iter(self._order))}")
 
     @_without_garbage_collection()
-    def _load(self, tasks: list[Task], labels: Labels | None, count: int | None) -> tuple["Pipeline", dict[str, Any]]:
+    def _load(self, tasks: list[Task], labels: Labels | None, count: int | None) -> _Loaded:
         card = self.request.card()
 
         from ..classifier.device import choose_device
@@ -145,12 +154,12 @@ class Job:
         if self.request.weights:
             log.info("assuming %s; a model card can change that", classifier.preprocessing)
         if labels:
-            _check_labels(classifier, labels.listed() | {task.label for task in tasks if task.label and count})
+            _check_labels(classifier, labels.listed() | {task.label for task in tasks if task.label})
         manifest = make_manifest(self.request, card, classifier)
         attack = Attack(classifier, self.request.settings, device, self.batch_size, count)
-        return Pipeline(attack, classifier, streaming=count is None), manifest
+        return _Loaded(Pipeline(attack, classifier, streaming=count is None), manifest)
 
-    def _work(self, results: Iterator["Finished | None"], folder: OutputFolder, listener: Listener) -> None:
+    def _work(self, results: Iterable["Finished | None"], folder: OutputFolder, listener: Listener) -> None:
         started = time.monotonic()
         publish_at, unpublished = started, True
         try:
@@ -160,7 +169,7 @@ class Job:
                         row = folder.commit(*finished)
                     self.summary.statuses[row["status"]] += 1
                     self.summary.l2_sum += row["l2"] or 0
-                    listener.row(finished.task.number, row)
+                    listener.row(row)
                     unpublished = True
                 if unpublished and (now := time.monotonic()) >= publish_at:
                     folder.publish(self._order.copy(), final=False)  # a stream adds to it from another thread

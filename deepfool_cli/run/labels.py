@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..classifier.classes import comparable, read_text
 from ..errors import UsageError, reason
 from ..images.find import has_image_extension
-from .inputs import folded
+from .inputs import folded, resolved
 
 SEPARATORS = ",;\t|"
 PATH_HEADINGS = ("path", "file", "filename", "file name", "filepath", "file path", "image", "image path", "input")
@@ -43,7 +43,7 @@ class TableLabels:
             path = os.path.normpath(line.path.replace("\\", os.sep))
             meanings = [os.path.abspath(os.path.join(base, path)) for base in (os.path.dirname(table), "")]
             if exact := next(filter(os.path.isfile, meanings), None):
-                self._exact[os.path.realpath(exact)].append(line)
+                self._exact[resolved(exact)].append(line)
             else:
                 self._endings[folded(path).lstrip(os.sep)].append(line)
 
@@ -51,7 +51,7 @@ class TableLabels:
         return {line.label for line in self._lines}
 
     def of(self, path: str) -> str | None:
-        lines = self._exact.get(os.path.realpath(path)) or self._by_ending(path)
+        lines = self._exact.get(resolved(path)) or self._by_ending(path)
         if other := next((line for line in lines if comparable(line.label) != comparable(lines[0].label)), None):
             raise UsageError(f"{self._table}: lines {lines[0].number} and {other.number} give {path} two labels")
         return lines[0].label if lines else None

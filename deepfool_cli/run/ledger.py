@@ -21,12 +21,19 @@ class Entry(NamedTuple):
     line: str = ""  # the row, as it stands in results.csv
 
 
-def file_stamp(path: str) -> list[Any]:
+def file_stamp(path: str | int) -> list[Any]:
     try:
         status = os.stat(path)
     except OSError:
         return [None, None]
     return [status.st_size, status.st_mtime_ns]
+
+
+def fresh_stamp(path: str) -> list[Any]:
+    """For a file that other machines write. NFS answers stat from a cache, but asks the server on open."""
+    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        return file_stamp(file.fileno())
+    return [None, None]
 
 
 class Ledger:
@@ -40,7 +47,7 @@ class Ledger:
 
     def refresh(self) -> None:
         """Read what other shards have added."""
-        if (stamp := file_stamp(self.path)) == self._known:
+        if (stamp := fresh_stamp(self.path)) == self._known:
             return
         entries, self.line_count = {}, 0
         with suppress(FileNotFoundError), open(self.path, encoding="ascii", errors="replace") as file:
@@ -54,12 +61,12 @@ class Ledger:
         self.entries, self._known = entries, stamp
 
     def append(self, entry: Entry) -> None:
-        current, self._known = file_stamp(self.path) == self._known, None
+        current, self._known = fresh_stamp(self.path) == self._known, None
         with open(self.path, "a", encoding="ascii") as file:
             file.write("\n" + json.dumps(entry))
         self.entries[entry.input] = entry
         self.line_count += 1
-        self._known = file_stamp(self.path) if current else None
+        self._known = fresh_stamp(self.path) if current else None
 
     def replaced_by(self, entries: Iterable[Entry]) -> bytes:
         self.entries = {entry.input: entry for entry in entries}

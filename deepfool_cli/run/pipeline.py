@@ -1,6 +1,7 @@
 """From tasks to rows and file contents. Decoding, the attack and encoding overlap, in bounded memory."""
 
 import queue
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -32,6 +33,8 @@ class Pipeline:
         self._attack, self._classifier, self._streaming = attack, classifier, streaming
         images_ahead = attack.lanes.count * attack.lanes.batch_size + cores()
         self._decoding, self._encoding = _Gate(images_ahead), _Gate(images_ahead)
+        # A lane with a batch keeps to the pixel budget itself. Lanes of one image each must share it.
+        self._attacking = _Gate(attack.lanes.count) if attack.lanes.count > 1 else None
         self._codecs = ThreadPoolExecutor(cores(), initializer=use_threads, initargs=(1,))
         self._decoded: queue.SimpleQueue[tuple[Task, int, Future[Source]] | None] = queue.SimpleQueue()
         self._finished: queue.SimpleQueue[tuple[int, Future[Finished]] | BaseException | None] = queue.SimpleQueue()
@@ -76,10 +79,15 @@ class Pipeline:
 
     def _attack_all(self) -> None:
         try:
-            self._attack.run(self._take, self._deliver)
+            self._attack.run(self._take, self._deliver, self._wake_lanes)
             self._finished.put(None)
         except BaseException as failure:
             self._finished.put(failure)
+
+    def _wake_lanes(self) -> None:
+        self._decoded.put(None)
+        if self._attacking:
+            self._attacking.open()
 
     def _take(self, idle: bool) -> Source | None:
         while True:
@@ -92,7 +100,10 @@ class Pipeline:
                 return None
             task, pixels, decoding = item
             try:
-                return decoding.result()
+                source = decoding.result()
+                if self._attacking:
+                    self._attacking.enter(source.pixel_count)
+                return source
             except ImageError as error:
                 self._finish(0, Finished, task, task.error_row(error))
             finally:
@@ -100,6 +111,8 @@ class Pipeline:
 
     def _deliver(self, outcome: Outcome) -> None:
         self._finish(outcome.source.pixel_count, self._encode, outcome)
+        if self._attacking:
+            self._attacking.leave(outcome.source.pixel_count)
 
     def _finish(self, pixels: int, make: Callable[..., Finished], *arguments: object) -> None:
         self._encoding.enter(pixels)
@@ -140,6 +153,11 @@ class _Gate:
         with self._changed:
             self._changed.wait_for(has_room)
             self._pictures, self._pixels = self._pictures + 1, self._pixels + pixels
+
+    def open(self) -> None:
+        with self._changed:
+            self._most_pictures = self._most_pixels = sys.maxsize
+            self._changed.notify_all()
 
     def leave(self, pixels: int) -> None:
         with self._changed:

@@ -11,7 +11,6 @@ from ..results import Row, make_row
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    number: int
     path: str
     name: str = ""  # its place in the mirrored tree
     suffix: str = ""  # of the output

@@ -1,0 +1,146 @@
+import os
+import random
+
+import pytest
+import torch
+import torchvision
+from support import batch, seeded, tiny
+from torch import nn
+
+from deepfool_cli import attack, load_model
+from deepfool_cli.classifier import network
+from deepfool_cli.classifier.outputs import Logits, sample_image
+from deepfool_cli.classifier.tuned_layers import Convolution, PackedConvolution
+from deepfool_cli.classifier.tuning import tune
+from deepfool_cli.errors import UsageError
+from deepfool_cli.images.preprocessing import Preprocessing
+
+SMALL = Preprocessing(16, (16, 16), "bilinear", (0, 0, 0), (1, 1, 1))
+ONE_OF_EACH_FAMILY = """alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet inception_v3
+maxvit_t mnasnet0_5 mobilenet_v2 mobilenet_v3_small regnet_y_400mf resnet18 resnext50_32x4d shufflenet_v2_x0_5
+squeezenet1_1 swin_t swin_v2_t vgg11_bn vit_b_32"""
+EVERY_ARCHITECTURE = torchvision.models.list_models(module=torchvision.models)
+
+
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("kind", [Convolution, PackedConvolution])
+def test_a_tuned_convolution_matches_torch_both_ways(kind, seed):
+    chance = random.Random(seed)
+    groups = chance.choice([1, 1, 3])
+    kernel, padding = [chance.randint(1, 5) for _ in "hw"], [chance.randint(0, 3) for _ in "hw"]
+    stride, dilation = chance.choice([1, 1, 2, 4, (1, 2)]), chance.choice([1, 1, 2])
+    plain = seeded(nn.Conv2d(chance.choice([3, 6]), 9, kernel, stride, padding, dilation, groups), seed)
+    x = torch.randn(2, plain.in_channels, chance.randint(10, 20), chance.randint(10, 20), requires_grad=True)
+    expected, found = plain(x), kind(plain.requires_grad_(False), torch.float32)(x)
+    direction = torch.randn_like(expected)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    gradients = [torch.autograd.grad(y, x, direction)[0] for y in (found, expected)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "timm:resnet18.a1_in1k"])
+def test_real_weights_are_folded_and_the_original_is_untouched(name):
+    classifier = load_model(name)
+    before = {key: value.clone() for key, value in classifier.module.state_dict().items()}
+    tuning = tune(classifier.module, sample_image(classifier.preprocessing), half=False)
+    assert tuning.traced
+    assert not any("bn" in str(node.target) for node in tuning.module.module.graph.nodes)
+    assert all(torch.equal(value, before[key]) for key, value in classifier.module.state_dict().items())
+
+
+def test_half_precision_gradients_leave_the_verdicts_exact(monkeypatch, caplog):
+    """The path that a GPU takes: bfloat16 backward passes through torch's own kernels, and padded batches."""
+    layers = [layer for _ in range(7) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())]
+    model = seeded(nn.Sequential(nn.Conv2d(3, 8, 3, 2), *layers, nn.Flatten(), nn.Linear(392, 5)))
+    for layer in layers[1::3]:
+        layer.weight.data += 1
+    exact = attack(model, batch(21))
+    monkeypatch.setattr(network, "has_bfloat16", lambda device: True)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setitem(network.BATCH_MULTIPLE, "cpu", 4)
+    with caplog.at_level("DEBUG", "deepfool_cli"):
+        half = attack(model, batch(21))
+    assert "on cpu: folded, channels-last, bfloat16 gradients" in caplog.text
+    assert model(half.images / 255).argmax(1).tolist() == half.adv_class.tolist()
+    assert half.success.all() and half.l2.mean().item() == pytest.approx(exact.l2.mean().item(), rel=0.03)
+
+
+class ReadsBothSidesOfTheNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        x = self.conv(x)
+        return (self.norm(x) + x).mean((2, 3))
+
+
+def test_a_norm_is_not_folded_into_an_output_that_others_read():
+    tuning = tune(Logits(seeded(ReadsBothSidesOfTheNorm()), SMALL), sample_image(SMALL), half=False)
+    assert tuning.traced and tuning.logit_error < 1e-5
+
+
+def test_a_copy_that_disagrees_is_not_used():
+    model = tiny()
+    model.register_forward_hook(lambda module, inputs, logits: logits.flip(1))  # tracing loses this hook
+    assert not tune(Logits(model, SMALL), sample_image(SMALL), half=False).traced
+    result = attack(model, batch(5))
+    assert model(result.images / 255).argmax(1).tolist() == result.adv_class.tolist()
+
+
+def test_a_model_that_mixes_its_batch_gets_one_image_at_a_time():
+    model = seeded(nn.Sequential(nn.BatchNorm2d(3, track_running_stats=False), tiny()))
+    model[0].weight.data += 1
+    result = attack(model, batch(6), batch_size=6)
+    assert [int(model(image[None] / 255).argmax()) for image in result.images] == result.adv_class.tolist()
+
+
+def test_a_random_model_is_refused():
+    model = tiny()
+    model.register_forward_pre_hook(lambda module, inputs: nn.functional.dropout(inputs[0]))
+    with pytest.raises(UsageError, match="differently each time"):
+        attack(model, batch(1))
+
+
+def with_made_up_weights(name, normalised):
+    """Random weights barely react to their input, so the norms are fitted to it and a boundary is put near it."""
+    options = {"googlenet": {"transform_input": True, "init_weights": False}, "vit_h_14": {"image_size": 518}}
+    options["inception_v3"] = options["googlenet"]
+    torch.manual_seed(0)
+    model = torchvision.models.get_model(name, num_classes=2, **options.get(name, {})).eval()
+    layers = list(model.modules())
+    for layer in layers:
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.train().momentum = 1
+    head = seeded([layer for layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)][-1])
+    model.requires_grad_(False)(normalised)
+    for layer in layers:
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.eval().running_var += 0.01 * layer.running_var.mean()
+
+    head.bias += 100 * (name.startswith("squeezenet"))  # its logits pass through a ReLU
+    x = normalised.clone().requires_grad_()
+    lead = model(x)[0].diff()[0]
+    head.bias[0] += lead.item() + 0.3 * torch.autograd.grad(lead, x)[0].norm()
+    return model
+
+
+@pytest.mark.parametrize(
+    "name", EVERY_ARCHITECTURE if os.environ.get("DEEPFOOL_TEST_ALL") else ONE_OF_EACH_FAMILY.split()
+)
+def test_each_architecture_is_fooled_with_its_own_preset(name, tmp_path):
+    preset = torchvision.models.get_model_weights(name).DEFAULT.transforms()
+    normalise = torchvision.transforms.Normalize(preset.mean, preset.std)
+    x = batch(1, side=preset.crop_size[0]) / 255
+    stock = with_made_up_weights(name, normalise(x))
+    torch.save(stock.state_dict(), tmp_path / "weights.pth")
+    classifier = load_model(name, weights=tmp_path / "weights.pth")
+    (tmp_path / "weights.pth").unlink()
+
+    steps = classifier.preprocessing
+    assert (steps.resize, steps.interpolation) == (preset.resize_size[0], preset.interpolation.value)
+    with torch.no_grad():
+        torch.testing.assert_close(classifier.module(x), stock(normalise(x)), atol=1e-4, rtol=1e-4)
+    result = attack(classifier, x)
+    assert result.status == ("fooled",)
+    assert (result.clean_class, stock(normalise(result.images)).argmax()) == (0, 1)

@@ -1,0 +1,88 @@
+"""Cron, signals and launchers, with real processes."""
+
+import json
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from support import DEEPFOOL, assert_complete, deepfool, environment, rows, start, wait_until, write_pictures
+
+
+@pytest.fixture(scope="module")
+def many(tmp_path_factory):
+    return write_pictures(tmp_path_factory.mktemp("many"), [f"{n % 3}/{n:03}.png" for n in range(150)])
+
+
+@pytest.mark.parametrize("seed", range(50 if os.environ.get("DEEPFOOL_TEST_ALL") else 4))
+def test_a_killed_run_resumes_whole(seed, many, card, out):
+    chance = random.Random(seed)
+    command = ("attack", many, "-o", out, "-m", card, "--batch-size", chance.choice([1, 8, 64]), "--print", "jsonl")
+    with start(*command) as run:
+        printed = [run.stdout.readline() for _ in range(0 if seed % 5 == 0 else chance.randrange(1, 150))]
+        time.sleep(chance.uniform(0, 0.01 if printed else 4))
+        run.kill()
+    again = deepfool(*command).stdout.splitlines()
+    assert not {json.loads(line)["input"] for line in printed} & {json.loads(line)["input"] for line in again}
+    assert_complete(out, sorted(many.rglob("*.png")))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_the_run_cleanly(number, many, card, out):
+    with start("attack", many, "-o", out, "-m", card, "--batch-size", 1, "--refine", 200, "--print", "path") as run:
+        run.stdout.readline()
+        run.send_signal(number)
+        assert run.wait(60) == 128 + number
+        assert run.stderr.read() == ""
+    assert 0 < len(rows(out)) < 150
+    assert_complete(out, [row["input"] for row in rows(out)])
+
+
+def test_a_folder_in_use_is_refused_until_its_run_dies(inputs, card, out):
+    command = ("attack", inputs, "-o", out, "-m", card)
+    with start("attack", "--files-from", "-", "-o", out, "-m", card) as waiting:
+        wait_until((out / ".deepfool/0-of-1.lock").exists)
+        for shard in ("0/1", "1/2"):
+            assert "another run" in deepfool(*command, "--shard", shard, "--overwrite", code=75).stderr
+        waiting.kill()
+    deepfool(*command)
+
+
+@pytest.mark.parametrize("limit", [100, 5_000])
+def test_a_failing_write_exits_74_and_a_rerun_completes(limit, many, card, out):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    command = ("attack", many, "-o", out, "-m", card)
+    failed = deepfool(*command, code=74, preexec_fn=limit_file_size, env=environment(PYTHONDONTWRITEBYTECODE="1"))
+    assert failed.stderr == f"deepfool: cannot write to {out}: File too large\n"
+    deepfool(*command)
+    assert_complete(out, sorted(many.rglob("*.png")))
+
+
+def test_it_runs_quietly_with_no_environment_and_an_idle_rerun_skips_torch(inputs, out):
+    deepfool("models", "fetch", "resnet18")
+    caches = {name: os.environ[name] for name in ("HF_HOME", "TORCH_HOME", "XDG_CACHE_HOME") if name in os.environ}
+    closed_port = {"HF_ENDPOINT": "http://127.0.0.1:1"}
+    done = deepfool("attack", inputs, "-o", out, "-q", env=caches | closed_port, cwd="/", stdin=subprocess.DEVNULL)
+    assert done.stdout == done.stderr == ""
+    for arguments in (("attack", inputs, "-o", out), ("report", out), ("--help",), ("--version",), ("attack", "-h")):
+        imports = deepfool(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+        assert " click" in imports and " torch" not in imports
+
+
+def test_two_torchrun_processes_match_one_even_when_a_rank_fails(many, card, tmp_path):
+    (tmp_path / "broken.png").touch()
+    arguments = ["attack", many, tmp_path / "broken.png", "-m", card, "--device", "cpu", "--batch-size", "1", "-o"]
+    deepfool(*arguments, tmp_path / "one", code=1)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    launcher += ["--master-port", str(20_000 + os.getpid() % 10_000)]
+    both = subprocess.run([*launcher, *DEEPFOOL[1:], *arguments, tmp_path / "two"], env=environment(), timeout=300)
+    assert both.returncode != 0
+    assert {"0-of-2.lock", "1-of-2.lock"} <= set(os.listdir(tmp_path / "two/.deepfool"))
+    one, two = ([(row["input"], row["status"]) for row in rows(tmp_path / name)] for name in ("one", "two"))
+    assert one == two and len(two) == 151

@@ -1,0 +1,99 @@
+"""Every figure against a small table, with the expected values worked out separately."""
+
+import json
+
+import pytest
+from support import deepfool
+
+# Written out in full, so that this is also the test that format version 1 still opens.
+TABLE = """\
+input,output,status,l2,iterations,clean_class,clean_name,clean_prob,adv_class,adv_name,adv_prob,linf,l2_model,rho,\
+gradients,label,message,linf_model
+/p/a,a.png,fooled,0.2,1,0,ant,0.9,1,bee,0.5,0.01,0.1,0.001,2,0,,0.003921569
+/p/b,b.png,fooled,0.4,2,0,ant,0.8,1,bee,0.5,0.02,0.3,0.002,3,0,,0.007843138
+/p/c,c.png,fooled,1.2,6,1,bee,0.7,2,cat,0.5,0.06,0.8,0.006,7,1,,0.03
+/p/d,,not_fooled,,11,2,cat,0.99,,,,,,,12,2,not fooled within max-iter 11,
+/p/e,,misclassified,,0,0,ant,0.6,,,,,,,0,3,wrong before the attack,
+/p/f,,error,,,,,,,,,,,,,,the file is empty,
+"""
+SETTINGS = {"model": "resnet18", "method": "fast", "candidates": 10, "overshoot": 0.02, "max_iter": 11, "refine": 0}
+SETTINGS |= {"norm": "2", "target": None, "size": "original", "format": "png", "quality": 90}
+
+
+def stored(folder, table=TABLE, version=1, **settings):
+    folder.mkdir()
+    (folder / "results.csv").write_text(table)
+    model = {"name": "net", "class_names": ["ant", "bee", "cat", "dog"]}
+    manifest = {"format_version": version, "settings": SETTINGS | settings, "model": model}
+    (folder / "run.json").write_text(json.dumps(manifest))
+    return folder
+
+
+def report(*arguments):
+    return json.loads(deepfool("report", "--json", *arguments).stdout)["runs"]
+
+
+def test_every_figure(out):
+    (run,) = report(stored(out), *(f"--radius={radius}" for radius in (0, 0.1, 0.5, 99)))
+    assert run["counts"] == {"fooled": 3, "not_fooled": 1, "misclassified": 1, "error": 1}
+    assert (run["inputs"], run["clean_accuracy"], run["on_grid"]) == (6, 4 / 5, True)
+    centres = {"l2": (0.6, 0.4), "linf": (0.03, 0.02), "l2_model": (0.4, 0.3), "linf_model": (0.01392157, 2 / 255)}
+    for key, expected in (centres | {"iterations": (5, 4), "gradients": (6, 5)}).items():
+        assert (run[key]["mean"], run[key]["median"]) == pytest.approx(expected)
+    assert run["rho_adv"] == pytest.approx(0.003)
+    assert [at["accuracy"] for at in run["robust_accuracy"]] == [4 / 5, 3 / 5, 2 / 5, 1 / 5]
+    assert [tuple(item.values()) for item in run["weakest_classes"]] == [
+        (3, "dog", 1, 0),
+        (0, "ant", 2, 0.2),
+        (1, "bee", 1, 0.8),
+    ]
+    assert [tuple(item.values()) for item in run["commonest_flips"]] == [
+        (0, "ant", 1, "bee", 2),
+        (1, "bee", 2, "cat", 1),
+    ]
+    assert run["errors"] == [{"input": "/p/f", "message": "the file is empty"}]
+
+
+def test_radii_are_in_the_runs_norm_and_whole_levels_count_as_within(out):
+    (run,) = report(stored(out, norm="inf"), "--radius", "1/255", "--radius", "2/255")
+    assert [at["accuracy"] for at in run["robust_accuracy"]] == [3 / 5, 2 / 5]
+
+
+def test_runs_are_compared_on_the_inputs_that_they_share(tmp_path):
+    other = TABLE.replace("/p/a", "/p/z").replace(",0.3,", ",0.7,")
+    runs = stored(tmp_path / "one"), stored(tmp_path / "two", other, format="npy", size="model")
+    one, two = report(*runs, "--radius", 0.5)
+    assert (one["inputs"], one["robust_accuracy"][0]["accuracy"], two["robust_accuracy"][0]["accuracy"]) == (
+        5,
+        0.5,
+        0.75,
+    )
+    text = deepfool("report", *runs, "--radius", 0.5).stdout
+    assert all(words in text for words in ("upper bound", "8-bit grid", "in floats", "50.0%", "75.0%", "/p/f"))
+
+
+def test_fail_under_gates_on_robust_accuracy(out):
+    gate = ("report", stored(out), "-q", "--fail-under")
+    assert deepfool(*gate, 0.4, "--radius", 0.5).stderr == ""
+    assert "40.0%" in deepfool(*gate, 0.41, "--radius", 0.5, code=3).stderr
+    assert "--radius" in deepfool(*gate, 0.4, code=2).stderr
+
+
+def test_a_run_of_nothing_but_errors_has_no_figures_and_fails_the_gate(out):
+    header, *_, error = TABLE.splitlines()
+    (run,) = report(stored(out, f"{header}\n{error}\n"))
+    assert run["l2"]["mean"] is run["clean_accuracy"] is run["robust_accuracy"][0]["accuracy"] is None
+    deepfool("report", out, "--radius", 1, "--fail-under", 0, "--html", out / "page.html", code=3)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"table": TABLE.replace(",", ";")}, "comma-separated header"),
+        ({"table": TABLE.replace(",0.3,", ",nan,")}, "line 3"),
+        ({"table": TABLE + "/p/g,g.png,fooled,0.2"}, "line 8"),
+        ({"version": 2}, "newer deepfool"),
+    ],
+)
+def test_a_folder_that_cannot_be_read_says_why(damage, message, out):
+    assert message in deepfool("report", stored(out, **damage), code=2).stderr

@@ -1,0 +1,109 @@
+"""Small models, made-up pictures, and ways to run the real command."""
+
+import csv
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+ROOT = Path(__file__).parent.parent
+DEEPFOOL = [sys.executable, "-m", "deepfool_cli"]
+TINY_CARD = """
+architecture = "support:tiny"
+classes = ["ant", "bee", "cat", "dog", "eel"]
+resize = 20
+crop = 16
+mean = [0.5, 0.4, 0.3]
+std = [0.2, 0.25, 0.3]
+"""
+
+
+def seeded(module, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    for weight in module.parameters():
+        scale = (2 / weight[0].numel()) ** 0.5 if weight.ndim > 1 else 0.1
+        weight.data = torch.randn(weight.shape, generator=generator) * scale
+    return module.eval()
+
+
+def tiny(classes=5):
+    """A small nonlinear classifier of 16 x 16 RGB images."""
+    layers = [nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.Conv2d(8, 8, 3, 1, 1), nn.ReLU()]
+    return seeded(nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, classes)))
+
+
+def affine(weight, bias):
+    layer = nn.Linear(weight.shape[1], len(weight))
+    layer.weight.data, layer.bias.data = weight, bias
+    return nn.Sequential(nn.Flatten(), layer).eval()
+
+
+def batch(count, seed=0, side=16):
+    return torch.randint(0, 256, (count, 3, side, side), generator=torch.Generator().manual_seed(seed)).byte()
+
+
+def picture(seed, size=(40, 30)):
+    chance = np.random.default_rng(seed)
+    return Image.fromarray(chance.integers(0, 256, (6, 6, 3), dtype=np.uint8)).resize(size, Image.Resampling.BICUBIC)
+
+
+def write_pictures(folder, names, size=(40, 30)):
+    for seed, name in enumerate(names):
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        picture(seed, size).save(path, Image.registered_extensions().get(path.suffix.lower(), "PNG"))
+    return Path(folder)
+
+
+def environment(**extra):
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("DEEPFOOL_")}
+    return kept | {"PYTHONPATH": str(ROOT / "tests"), "PATH": f"{Path(sys.executable).parent}:{kept['PATH']}"} | extra
+
+
+def deepfool(*arguments, code=0, **options):
+    options = {"env": environment(), "text": True, "capture_output": True, "timeout": 900} | options
+    done = subprocess.run([*DEEPFOOL, *map(str, arguments)], **options)
+    assert done.returncode == code, done.stderr
+    assert "Traceback" not in str(done.stderr)
+    return done
+
+
+def start(*arguments, **options):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen([*DEEPFOOL, *map(str, arguments)], **{"env": environment(), "text": True} | pipes | options)
+
+
+def rows(folder):
+    with open(Path(folder, "results.csv"), encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def files(folder):
+    """Every file but the tool's own locks and ledger."""
+    found = (path.relative_to(folder) for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path) for path in found if path.parent.name != ".deepfool" or path.suffix not in (".lock", ".jsonl")}
+
+
+def assert_complete(folder, inputs):
+    """One row an input, in order; every image whole; nothing else in the folder."""
+    found = rows(folder)
+    assert [row["input"] for row in found] == [str(path) for path in inputs]
+    outputs = [row["output"] for row in found if row["status"] == "fooled"]
+    assert files(folder) == {"results.csv", "run.json", *outputs}
+    assert len(set(outputs)) == len(outputs)
+    for output in outputs:
+        with Image.open(Path(folder, output)) as image:
+            image.load()
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -1,0 +1,92 @@
+import dataclasses
+import io
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import batch, picture, rows, tiny
+from torch import nn
+
+import deepfool_cli
+
+
+@pytest.mark.parametrize("options", [{}, {"size": "model", "refine": 3}, {"format": "jpeg"}])
+def test_the_api_and_the_command_agree(options, attack, inputs, card, out):
+    attack(inputs, batch_size=3, **options)
+    images = [Image.open(row["input"]) for row in rows(out)]
+    result = deepfool_cli.attack(deepfool_cli.load_model(card), images, batch_size=3, **options)
+    for index, row in enumerate(rows(out)):
+        assert np.array_equal(result.images[index].permute(1, 2, 0), Image.open(out / row["output"]))
+        assert float(row["l2"]) == pytest.approx(result.l2[index].item())
+        assert int(row["iterations"]) == result.iterations[index]
+        assert result.jpeg_files[index] == ((out / row["output"]).read_bytes() if "format" in options else None)
+
+
+def global_settings():
+    backends = torch.backends
+    precisions = (backends.cudnn.conv.fp32_precision, backends.cuda.matmul.fp32_precision)
+    cudnn = (backends.cudnn.benchmark, backends.cudnn.deterministic, backends.cudnn.allow_tf32)
+    return torch.get_num_threads(), torch.is_grad_enabled(), precisions, cudnn, torch.get_rng_state().tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_callers_model_and_settings_are_left_as_found(dtype, context, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.Dropout(), tiny()).to(dtype).train()
+    model[0].eval().bias.requires_grad_(False)
+    model[0].weight.grad = torch.ones_like(model[0].weight)
+
+    def state():
+        tensors = [(value.dtype, value.stride(), value.tolist()) for value in model.state_dict().values()]
+        gradients = [(p.requires_grad, p.grad is None or p.grad.tolist()) for p in model.parameters()]
+        return [layer.training for layer in model.modules()], tensors, gradients, global_settings()
+
+    with context():
+        before = state()
+        assert deepfool_cli.attack(model, batch(4) / 255, batch_size=1).success.all()
+        assert state() == before
+
+
+def test_images_come_back_as_they_were_given(card):
+    as_bytes, as_floats = (deepfool_cli.attack(tiny(), x) for x in (batch(2), batch(2) / 255))
+    assert as_bytes.images.dtype == torch.uint8 and torch.equal(as_bytes.images / 255, as_floats.images)
+    mixed = deepfool_cli.attack(deepfool_cli.load_model(card), [picture(0), picture(1, (25, 35)).convert("P")])
+    assert [image.shape for image in mixed.images] == [(3, 30, 40), (3, 35, 25)]
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        mixed.l2 = None
+
+
+def test_labels_and_targets_can_be_any_kind_of_integer():
+    clean = tiny()(batch(2) / 255).argmax(1)
+    for labels in (clean, clean.numpy(), list(clean.numpy())):
+        assert deepfool_cli.attack(tiny(), batch(2), labels=labels).success.all()
+    assert deepfool_cli.attack(tiny(), batch(1), target=clean[0]).status == ("misclassified",)
+
+
+def test_a_batch_in_the_models_own_shape_is_not_zoomed(card):
+    model = deepfool_cli.load_model(card)
+    result = deepfool_cli.attack(model, batch(3), format="jpeg")
+    assert model.module(result.images / 255).argmax(1).tolist() == result.adv_class.tolist()
+    assert Image.open(io.BytesIO(result.jpeg_files[0])).size == (16, 16)
+
+
+@pytest.mark.parametrize(
+    ("images", "options", "message"),
+    [
+        (batch(2) / 64 - 2, {}, "If they are normalised"),
+        (batch(2) * torch.nan, {}, r"must lie in \[0, 1\]"),
+        (batch(2).long(), {}, "uint8 or floating point"),
+        (batch(2)[0], {}, r"shape \[N, C, H, W\]"),
+        (["cat.jpg"], {}, "Pillow images"),
+        ([picture(0), picture(1, (9, 9))], {}, "same size"),
+        ([], {}, "no images"),
+        (batch(2), {"labels": [1]}, "1 labels for 2 images"),
+        (batch(2), {"target": 5}, "from 0 to 4"),
+        (batch(2), {"norm": 1}, "norm must be one of"),
+    ],
+)
+def test_bad_input_is_a_value_error_that_says_what_to_do(images, options, message):
+    with pytest.raises(ValueError, match=message):
+        deepfool_cli.attack(tiny(), images, **options)

@@ -1,0 +1,125 @@
+"""The promise, checked as a stranger would: real weights, the saved files, and no product code."""
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+from huggingface_hub import hf_hub_download
+from PIL import Image
+from safetensors.torch import load_file
+from support import ROOT, deepfool, rows
+from torchvision import transforms
+from torchvision.io import decode_image
+
+
+def stock(name):
+    model = torchvision.models.get_model(name).eval()
+    model.load_state_dict(load_file(hf_hub_download(f"timm/{name}.tv_in1k", "model.safetensors")))
+    return model, torchvision.models.get_model_weights(name).IMAGENET1K_V1.transforms()
+
+
+@torch.no_grad()
+def answer(model, image):
+    output = model(image[None])
+    return int(getattr(output, "logits", output).argmax())
+
+
+def assert_promise(out, count, model, transform, tensor_route=True, source_view=lambda image: image):
+    found = rows(out)
+    assert [row["status"] for row in found] == ["fooled"] * count
+    for row in found:
+        path, clean = out / row["output"], int(row["clean_class"])
+        image, source = Image.open(path).convert("RGB"), source_view(Image.open(row["input"]).convert("RGB"))
+        assert answer(model, transform(source)) == clean
+        assert answer(model, transform(image)) == int(row["adv_class"]) != clean
+        if tensor_route:
+            assert answer(model, transform(decode_image(path, mode="RGB"))) != clean
+        change = (np.asarray(image, float) - np.asarray(source, float)) / 255
+        assert float(row["l2"]) == pytest.approx(np.linalg.norm(change), rel=1e-5)
+        assert float(row["linf"]) == pytest.approx(np.abs(change).max(), rel=1e-5)
+    return found
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50"])
+def test_every_photo_holds_by_both_routes(name, data, out):
+    deepfool("attack", data / "photos", "-o", out, "-m", f"{name}:IMAGENET1K_V1")
+    model, transform = stock(name)
+    for row in assert_promise(out, 96, model, transform)[::8]:
+        seen = [transform(Image.open(path).convert("RGB")) for path in (row["input"], out / row["output"])]
+        x, adversarial = (image * torch.tensor(transform.std).view(3, 1, 1) for image in seen)
+        size = float((adversarial - x).norm())
+        assert float(row["l2_model"]) == pytest.approx(size, rel=1e-3)
+        x += torch.tensor(transform.mean).view(3, 1, 1)
+        assert float(row["rho"]) == pytest.approx(size / float(x.norm()), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--method paper",
+        "--method fgsm",
+        "--norm inf --refine 4",
+        "--target 417 --refine 4",
+        "--format jpeg --quality 75",
+        "--format jpeg --method paper --norm inf --batch-size 4",
+    ],
+)
+def test_every_option_holds_by_both_routes(options, photos, out):
+    deepfool("attack", *photos[3::16], "-o", out, *options.split())
+    found = assert_promise(out, 6, *stock("resnet18"))
+    assert "--target" not in options or {row["adv_class"] for row in found} == {"417"}
+
+
+@pytest.mark.parametrize("options", ["", "--refine 5", "--format jpeg"])
+def test_a_crop_holds_with_no_resize(options, photos, out):
+    deepfool("attack", *photos[5::12], "-o", out, "--size", "model", *options.split())
+    model, stock_transform = stock("resnet18")
+    crop = transforms.Compose([transforms.Resize(256), transforms.CenterCrop(224)])
+    normalise = transforms.Normalize(stock_transform.mean, stock_transform.std)
+
+    def scale_and_normalise(image):
+        return normalise(image / 255 if isinstance(image, torch.Tensor) else transforms.functional.to_tensor(image))
+
+    assert_promise(out, 8, model, scale_and_normalise, source_view=crop)
+
+
+def test_a_timm_model_holds_by_timms_own_transform(data, out):
+    deepfool("attack", data / "photos", "-o", out, "-m", "timm:resnet50.a1_in1k")
+    model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    assert_promise(out, 96, model, transform, tensor_route=False)
+
+
+def test_a_vision_transformer_holds_through_the_example_card(photos, out):
+    from transformers import ViTForImageClassification
+
+    deepfool("attack", *photos[::6], "-o", out, "-m", ROOT / "models/vit.toml")
+
+    def transform(image):
+        image = transforms.functional.resize(image, [224, 224])
+        return (image if isinstance(image, torch.Tensor) else transforms.functional.pil_to_tensor(image)) / 127.5 - 1
+
+    assert_promise(out, 16, ViTForImageClassification.from_pretrained("google/vit-base-patch16-224"), transform)
+
+
+def test_2000_digits_hold_as_small_grey_files(data, tmp_path, out):
+    digits = np.load(data / "mnist/mnist_test.npz")["images"][:2000]
+    (tmp_path / "in").mkdir()
+    for number, digit in enumerate(digits):
+        Image.fromarray(digit).save(tmp_path / f"in/{number:04}.png")
+    weights = data / "mnist/lenet.safetensors"
+    deepfool("attack", tmp_path / "in", "-o", out, "-m", ROOT / "models/lenet.toml", "--weights", weights)
+
+    state, functional = load_file(weights), torch.nn.functional
+
+    def lenet(x):
+        for layer, after in enumerate([lambda x: functional.max_pool2d(x, 2)] * 2 + [torch.relu, torch.clone], 1):
+            x = after(functional.conv2d(x, state[f"conv{layer}.weight"], state[f"conv{layer}.bias"]))
+        return x
+
+    for row, digit in zip(rows(out), digits, strict=True):
+        image = Image.open(out / row["output"])
+        assert (image.mode, image.size) == ("L", (28, 28))
+        before, after = (answer(lenet, torch.tensor(np.array(x))[None] - state["mean"]) for x in (digit, image))
+        assert before == int(row["clean_class"]) != int(row["adv_class"]) == after

@@ -38,6 +38,15 @@ def tiny(classes=5):
     return seeded(nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, classes)))
 
 
+def rough():
+    """A deep random classifier of 16 x 16 RGB images, whose gradient changes quickly from place to place."""
+    layers = [layer for _ in range(7) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())]
+    model = seeded(nn.Sequential(nn.Conv2d(3, 8, 3, 2), *layers, nn.Flatten(), nn.Linear(392, 5)))
+    for norm in layers[1::3]:
+        norm.weight.data += 1
+    return model
+
+
 def affine(weight, bias):
     layer = nn.Linear(weight.shape[1], len(weight))
     layer.weight.data, layer.bias.data = weight, bias

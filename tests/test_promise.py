@@ -71,6 +71,14 @@ def test_every_option_holds_by_both_routes(options, photos, out):
     assert "--target" not in options or {row["adv_class"] for row in found} == {"417"}
 
 
+def test_a_jpeg_coded_like_its_source_holds(photos, tmp_path, out):
+    """Small changes then round straight back to the source."""
+    for photo in photos[::16]:
+        Image.open(photo).save(tmp_path / photo.name, quality=75, subsampling="4:4:4")
+    deepfool("attack", tmp_path, "-o", out, "--format", "jpeg", "--quality", "75", "--max-iter", "25")
+    assert_promise(out, 6, *stock("resnet18"))
+
+
 @pytest.mark.parametrize("options", ["", "--refine 5", "--format jpeg"])
 def test_a_crop_holds_with_no_resize(options, photos, out):
     deepfool("attack", *photos[5::12], "-o", out, "--size", "model", *options.split())

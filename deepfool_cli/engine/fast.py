@@ -14,7 +14,10 @@ RIVAL_SLACK = 1.1  # on the first step, rivals estimated within 10% of the neare
 KEEP = (1.0, 0.7, 0.85, 1.0)
 CURVATURE = 0.15  # later steps gain about this much less than their gradient promises
 STALLED = 0.6  # a step that leaves this share of the gap open raises the overshoot ...
-ESCALATION = 1.5  # ... by this factor
+ESCALATION = 1.5  # ... by this factor,
+LARGE_OVERSHOOT = 0.1  # or, once it is this share of the clean gap, ...
+GENTLE_ESCALATION = 1.1  # ... by this one: on a rough model, long steps lead nowhere
+JPEG_ESCALATION = 2  # JPEG swallows short steps whole, above all when the source was coded the same way
 # A resized file must fool two resizes that round differently. The one that gives no gradients trails by about
 # this share of the gap, and aiming for it at once saves a step.
 TENSOR_ROUTE_LAG = 0.07
@@ -32,8 +35,12 @@ class Fast(Stage):
         gap = gap.clamp_min(0)
 
         share = self.settings.overshoot + TENSOR_ROUTE_LAG * batch.resized
-        overshoot = (share * pick(batch.clean_gaps, batch.rival)).maximum(2 * batch.margin)
-        escalated = torch.where(gap > STALLED * batch.last_gap, batch.push * ESCALATION, batch.push)
+        clean_gap = pick(batch.clean_gaps, batch.rival)
+        overshoot = (share * clean_gap).maximum(2 * batch.margin)
+        factor = torch.where(batch.push < LARGE_OVERSHOOT * clean_gap, ESCALATION, GENTLE_ESCALATION)
+        if self.settings.format == "jpeg":
+            factor = torch.full_like(factor, JPEG_ESCALATION)
+        escalated = torch.where(gap > STALLED * batch.last_gap, batch.push * factor, batch.push)
         batch.push = torch.where(batch.stage_steps == 0, overshoot, escalated)
         batch.last_gap = gap
         wanted = torch.where(first, gap, gap * (1 + CURVATURE)) + batch.push

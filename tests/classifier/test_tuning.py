@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 import torchvision
-from support import batch, seeded, tiny
+from support import batch, rough, seeded, tiny
 from torch import nn
 
 from deepfool_cli import attack, load_model
@@ -50,10 +50,7 @@ def test_real_weights_are_folded_and_the_original_is_untouched(name):
 
 def test_half_precision_gradients_leave_the_verdicts_exact(monkeypatch, caplog):
     """The path that a GPU takes: bfloat16 backward passes through torch's own kernels, and padded batches."""
-    layers = [layer for _ in range(7) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())]
-    model = seeded(nn.Sequential(nn.Conv2d(3, 8, 3, 2), *layers, nn.Flatten(), nn.Linear(392, 5)))
-    for layer in layers[1::3]:
-        layer.weight.data += 1
+    model = rough()
     exact = attack(model, batch(21))
     monkeypatch.setattr(network, "has_bfloat16", lambda device: True)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
@@ -118,10 +115,12 @@ def with_made_up_weights(name, normalised):
         if isinstance(layer, nn.BatchNorm2d):
             layer.eval().running_var += 0.01 * layer.running_var.mean()
 
-    head.bias += 100 * (name.startswith("squeezenet"))  # its logits pass through a ReLU
-    x = normalised.clone().requires_grad_()
+    if name.startswith("squeezenet"):
+        head.bias += 100  # its logits pass through a ReLU
+    x, weight = normalised.clone().requires_grad_(), head.weight.requires_grad_()
     lead = model(x)[0].diff()[0]
-    head.bias[0] += lead.item() + 0.3 * torch.autograd.grad(lead, x)[0].norm()
+    by_input, by_weight = torch.autograd.grad(lead, (x, weight))
+    weight.data -= (lead.item() + min(0.1, 0.1 * by_input.norm())) * by_weight / by_weight.square().sum()
     return model
 
 

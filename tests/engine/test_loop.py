@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from support import affine, batch, tiny
+from support import affine, batch, rough, tiny
 from torch import nn
 
 from deepfool_cli import attack
@@ -44,6 +44,12 @@ def test_refinement_never_enlarges_and_keeps_to_its_budget(form, norm):
 
 def test_refinement_stops_once_it_no_longer_pays():
     assert attack(tiny(), batch(8), refine=300).gradients.max() < 300
+
+
+def test_on_a_rough_model_the_overshoot_does_not_run_away():
+    fast, paper = (attack(rough(), batch(100), method=method, target=2) for method in ("fast", "paper"))
+    assert fast.success.all()
+    assert fast.l2.mean() <= paper.l2.nanmean() and fast.l2.max() <= 3 * fast.l2.median()
 
 
 def test_batch_size_changes_neither_statuses_nor_sizes():

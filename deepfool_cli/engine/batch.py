@@ -74,7 +74,7 @@ class Batch:
     last_gap: Tensor
     push: Tensor
     descent_steps: Tensor
-    idle_steps: Tensor
+    fade: Tensor
     gain: Tensor
     low: Tensor
     high: Tensor
@@ -119,9 +119,9 @@ class Batch:
             **zeros("clean_gaps gaps slopes", torch.float32, rival_count),
             **zeros("tried", torch.bool, rival_count),
             **zeros("stage stage_steps iterations gradients fault leader rival", torch.long),
-            **zeros("descent_steps idle_steps", torch.long),
+            **zeros("descent_steps", torch.long),
             **zeros("fooled", torch.bool),
-            **zeros("clean_prob best_prob margin lag l2 linf last_gap push gain low high", torch.float32),
+            **zeros("clean_prob best_prob margin lag l2 linf last_gap push fade gain low high", torch.float32),
         )
 
     @classmethod

@@ -33,16 +33,7 @@ class Fast(Stage):
         first_slack = torch.inf if probe.network.head is None else RIVAL_SLACK
         w, gap = nearest_boundary(batch, probe, self.settings, slack=torch.where(first, first_slack, 1.0))
         gap = gap.clamp_min(0)
-
-        share = self.settings.overshoot + TENSOR_ROUTE_LAG * batch.resized
-        clean_gap = pick(batch.clean_gaps, batch.rival)
-        overshoot = (share * clean_gap).maximum(2 * batch.margin)
-        factor = torch.where(batch.push < LARGE_OVERSHOOT * clean_gap, ESCALATION, GENTLE_ESCALATION)
-        if self.settings.format == "jpeg":
-            factor = torch.full_like(factor, JPEG_ESCALATION)
-        escalated = torch.where(gap > STALLED * batch.last_gap, batch.push * factor, batch.push)
-        batch.push = torch.where(batch.stage_steps == 0, overshoot, escalated)
-        batch.last_gap = gap
+        batch.push, batch.last_gap = self._overshoot(batch, gap), gap
         wanted = torch.where(first, gap, gap * (1 + CURVATURE)) + batch.push
 
         model = LinearModel(batch, w, self.settings)
@@ -52,3 +43,12 @@ class Fast(Stage):
         keep = gap.new_tensor(KEEP)[batch.iterations.clamp_max(len(KEEP) - 1)]
         batch.r = model.advance(wanted, keep)
         batch.iterations += 1
+
+    def _overshoot(self, batch: Batch, gap: Tensor) -> Tensor:
+        """How many logits past the boundary to aim."""
+        clean_gap = pick(batch.clean_gaps, batch.rival)
+        at_first = ((self.settings.overshoot + TENSOR_ROUTE_LAG * batch.resized) * clean_gap).maximum(2 * batch.margin)
+        factor = torch.where(batch.push < LARGE_OVERSHOOT * clean_gap, ESCALATION, GENTLE_ESCALATION)
+        raised = batch.push * (JPEG_ESCALATION if self.settings.format == "jpeg" else factor)
+        later = torch.where(gap > STALLED * batch.last_gap, raised, batch.push)
+        return torch.where(batch.stage_steps == 0, at_first, later)

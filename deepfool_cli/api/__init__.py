@@ -1,0 +1,123 @@
+"""The Python API: the command's engine, for notebooks and training code."""
+
+import copy
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from ..classifier.card import describe
+from ..classifier.device import choose_device
+from ..classifier.load import load
+from ..classifier.model import Classifier
+from ..classifier.outputs import Logits
+from ..engine.lanes import Attack
+from ..engine.outcome import Outcome
+from ..engine.source import Source
+from ..errors import UsageError
+from ..images.decode import Picture, check_limits, decode
+from ..images.preprocessing import Preprocessing
+from ..settings import Format, Method, Settings, Size, Status
+from .arguments import Images, as_pictures, borrowed, label_classes, plain_classifier
+from .result import Result, gather
+
+__all__ = ["Classifier", "Result", "attack", "load_model"]
+
+Path = str | os.PathLike[str]
+
+
+def load_model(name: Path = "resnet18", *, weights: Path | None = None, classes: Path | None = None) -> Classifier:
+    """Load whatever the command's `--model`, `--weights` and `--classes` accept."""
+    with torch.inference_mode(False):
+        return load(describe(os.fspath(name), weights, classes))
+
+
+def attack(
+    model: nn.Module | Classifier,
+    images: Images,
+    *,
+    labels: Sequence[int | str] | Tensor | None = None,
+    method: Method = "fast",
+    candidates: int | Literal["all"] = 10,
+    overshoot: float | None = None,
+    max_iter: int = 50,
+    refine: int = 0,
+    norm: float | Literal["2", "inf"] = 2,
+    target: int | str | None = None,
+    size: Size | None = None,
+    format: Format = "png",
+    quality: int | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+) -> Result:
+    """Find a small change to each image that alters the model's answer.
+
+    `images` is an [N, C, H, W] batch, uint8 or floats in [0, 1], or Pillow images. A model from `load_model`
+    brings its preprocessing. Any other module gets the images as they are, normalised by `mean` and `std` if
+    those are given. The other options are the command's. An image that is not fooled comes back unchanged.
+    """
+    settings = Settings.from_options(
+        method=method,
+        candidates=candidates,
+        overshoot=overshoot,
+        max_iter=max_iter,
+        refine=refine,
+        norm=str(norm).removesuffix(".0"),
+        target=target,
+        size=size,
+        format=format,
+        quality=quality,
+    )
+    images = [images] if isinstance(images, Image.Image) else images
+    if not len(images):
+        raise UsageError("there are no images")
+    if batch_size is not None and batch_size < 1:
+        raise UsageError("batch_size must be 1 or more")
+    if isinstance(model, Classifier) and (mean is not None or std is not None):
+        raise UsageError("a model from load_model normalises its own input, so it takes no mean or std")
+
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        if isinstance(model, Classifier):
+            crop = model.preprocessing.crop
+            are_inputs = isinstance(images, Tensor) and images.shape[2:] == crop and size != "original"
+            pictures = as_pictures(images, model.preprocessing.channels, settings.on_grid or not are_inputs)
+            chosen = choose_device(device)
+        else:
+            are_inputs, pictures = True, as_pictures(images, None, settings.on_grid)
+            chosen = choose_device(device or next((weight.device for weight in model.parameters()), "cpu"))
+        settings = replace(settings, size="model") if are_inputs else settings
+        with borrowed(model.module if isinstance(model, Classifier) else model, chosen) as module:
+            if isinstance(model, Classifier):
+                classifier = replace(model, module=module)
+            else:
+                classifier = plain_classifier(module, pictures, mean, std)
+            classes = label_classes(classifier, labels, len(pictures))
+            sources = (
+                Source.of_input(picture, settings, label, index)
+                if are_inputs
+                else Source.of(picture, classifier.preprocessing, settings, label, index)
+                for index, (picture, label) in enumerate(zip(pictures, classes, strict=True))
+            )
+            found = _run(Attack(classifier, settings, chosen, batch_size, len(pictures)), sources)
+    return gather(found, settings, as_floats=isinstance(images, Tensor) and images.is_floating_point())
+
+
+def _run(job: Attack, sources: Iterator[Source]) -> list[Outcome]:
+    found: list[Outcome] = []
+    lock = threading.Lock()
+
+    def take(idle: bool) -> Source | None:
+        with lock:
+            return next(sources, None)
+
+    job.run(take, found.append)
+    return sorted(found, key=lambda outcome: outcome.source.tag)

@@ -1,0 +1,80 @@
+"""Checking the caller's images, model and labels, and turning them into what the engine takes."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from ..classifier.model import Classifier
+from ..classifier.outputs import Logits
+from ..errors import UsageError
+from ..images.decode import Picture, check_limits, decode
+from ..images.preprocessing import Preprocessing
+
+Images = Tensor | Image.Image | Sequence[Image.Image]
+
+
+def as_pictures(images: Images, channels: int | None, rounded: bool) -> list[Picture]:
+    if not isinstance(images, Tensor):
+        if not isinstance(images, Sequence) or not all(isinstance(image, Image.Image) for image in images):
+            raise UsageError("images must be one [N, C, H, W] tensor, or Pillow images")
+        for image in images:
+            check_limits(*image.size)
+        channels = channels or (1 if all(Image.getmodebase(image.mode) == "L" for image in images) else 3)
+        return [decode(image, channels) for image in images]
+    if images.ndim != 4 or images.shape[1] != (channels or images.shape[1]):
+        raise UsageError(f"images must have the shape [N, {channels or 'C'}, H, W], not {list(images.shape)}")
+    levels = images.detach().permute(0, 2, 3, 1)
+    if levels.is_floating_point():
+        low, high = float(levels.min()), float(levels.max())
+        if not (low >= 0 and high <= 1):
+            raise UsageError(
+                f"images must lie in [0, 1], but these run from {low:.3g} to {high:.3g}. "
+                "If they are normalised, pass them without that, and give mean= and std= instead"
+            )
+        levels = levels.float() * 255
+        levels = levels.round_().to(torch.uint8) if rounded else levels
+    elif levels.dtype != torch.uint8:
+        raise UsageError(f"images must be uint8 or floating point, not {levels.dtype}")
+    return [Picture(pixels) for pixels in levels.contiguous().cpu().numpy()]
+
+
+@contextmanager
+def borrowed(module: Any, device: torch.device) -> Iterator[Any]:
+    """The module in eval mode, float32 and on `device`, with the caller's left as it was."""
+    tensors = [*module.parameters(), *module.buffers()]
+    if any(t.device != device or (t.is_floating_point() and t.dtype != torch.float32) for t in tensors):
+        module = copy.deepcopy(module).to(device, torch.float32)
+    modes = [(layer, layer.training) for layer in module.modules()]
+    try:
+        yield module.eval()
+    finally:
+        for layer, training in modes:
+            layer.training = training
+
+
+def plain_classifier(
+    module: nn.Module, pictures: list[Picture], mean: Sequence[float] | None, std: Sequence[float] | None
+) -> Classifier:
+    if len({picture.pixels.shape for picture in pictures}) > 1:
+        raise UsageError("a plain module has no resize, so the images must all be the same size")
+    height, width, channels = pictures[0].pixels.shape
+    means = (0.0,) * channels if mean is None else tuple(map(float, mean))
+    deviations = (1.0,) * channels if std is None else tuple(map(float, std))
+    if not len(means) == len(deviations) == channels:
+        raise UsageError(f"mean and std need one value for each of the {channels} channels")
+    preprocessing = Preprocessing((height, width), (height, width), "bilinear", means, deviations)
+    logits = Logits(module, preprocessing)
+    return Classifier(type(module).__name__, logits, preprocessing, tuple(map(str, range(logits.class_count))))
+
+
+def label_classes(classifier: Classifier, labels: Sequence[int | str] | Tensor | None, count: int) -> list[Any]:
+    if labels is None:
+        return [None] * count
+    if len(labels) != count:
+        raise UsageError(f"there are {len(labels)} labels for {count} images")
+    return [classifier.classes.find(label) for label in labels]

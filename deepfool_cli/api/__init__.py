@@ -1,14 +1,11 @@
 """The Python API: the command's engine, for notebooks and training code."""
 
-import copy
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Literal
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -17,14 +14,11 @@ from ..classifier.card import describe
 from ..classifier.device import choose_device
 from ..classifier.load import load
 from ..classifier.model import Classifier
-from ..classifier.outputs import Logits
 from ..engine.lanes import Attack
 from ..engine.outcome import Outcome
 from ..engine.source import Source
 from ..errors import UsageError
-from ..images.decode import Picture, check_limits, decode
-from ..images.preprocessing import Preprocessing
-from ..settings import Format, Method, Settings, Size, Status
+from ..settings import Format, Method, Settings, Size
 from .arguments import Images, as_pictures, borrowed, label_classes, plain_classifier
 from .result import Result, gather
 

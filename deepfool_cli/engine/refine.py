@@ -17,13 +17,13 @@ from .stage import Stage
 
 FIRST_FADE = 0.75
 FADE_PER_STEP_LEFT = 0.08  # a large fade takes several steps to recover from
-LAST_FADE_ON_GRID = 0.2  # smaller fades barely change the rounded image
+LAST_FADE_ON_GRID = 0.25  # smaller fades barely change the rounded image
 LAST_FADE_IN_FLOATS = 0.05
 LANDING_ROOM = 8  # a descent that has not yet ended on the fooling side may go this much lower
 # For a budget of 20 gradients. A larger one slows the pace in proportion.
 PROGRESS = 0.005  # the share by which a step must shrink r ...
 DECAY, STALL_DECAY = 0.77, 0.4  # ... for the fade to fall by the first factor rather than the second
-REACH, REACH_PER_GRADIENT = 1.1, 1 / 75  # rivals are tried up to this many times the nearest one's distance
+REACH, REACH_PER_GRADIENT = 1.05, 1 / 75  # rivals are tried up to this many times the nearest one's distance
 SETTLING_STEPS = 3  # before these, a descent's size says little
 HOPELESS = 1.05  # a settled descent this far above the best is dropped
 CAP_ROOM = 1.01  # under L∞, a bound with no room would have to turn every sign

@@ -39,7 +39,7 @@ class RowPrinter:
         elif self._style == "jsonl":
             self._out.write(json.dumps(row | {"output": path}) + "\n")
         elif self._style == "path" and path:
-            self._out.write(path + self._path_end)
+            self._out.write(os.fsencode(path + self._path_end))
 
 
 def log_summary(summary: Summary, folder: str) -> None:

@@ -32,7 +32,7 @@ class Console(logging.Handler):
         self._bar: Any = None
 
     def write(self, data: bytes | str) -> None:
-        view = memoryview(os.fsencode(data))
+        view = memoryview(data.encode(errors="surrogateescape") if isinstance(data, str) else data)
         try:
             with self._without_bar():
                 while view:

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import deepfool
+from support import deepfool, environment
 
 # Written out in full, so that this is also the test that format version 1 still opens.
 TABLE = """\
@@ -70,6 +70,11 @@ def test_runs_are_compared_on_the_inputs_that_they_share(tmp_path):
     )
     text = deepfool("report", *runs, "--radius", 0.5).stdout
     assert all(words in text for words in ("upper bound", "8-bit grid", "in floats", "50.0%", "75.0%", "/p/f"))
+
+
+def test_the_table_prints_in_any_locale(out):
+    ascii_only = environment(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert "L∞" in deepfool("report", stored(out), env=ascii_only, encoding="utf-8").stdout
 
 
 def test_fail_under_gates_on_robust_accuracy(out):

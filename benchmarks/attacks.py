@@ -91,8 +91,10 @@ def options(arguments: Namespace) -> None:
 def mnist(arguments: Namespace) -> None:
     digits = np.load(arguments.mnist / "mnist_test.npz")
     images, labels = torch.from_numpy(digits["images"])[:, None], torch.from_numpy(digits["labels"])
-    contest = Contest("models/lenet.toml", str(arguments.mnist / "lenet.safetensors"), arguments.device, images)
-    print(f"\nLeNet, {len(images)} digits\n{HEADER}")
+    contest = Contest(
+        "models/lenet.toml", str(arguments.mnist / "lenet.safetensors"), arguments.device, images[: arguments.count]
+    )
+    print(f"\nLeNet, {len(contest.crops)} digits\n{HEADER}")
     batch_size = contest.best_batch_size(peers.deepfool_l2, (25, 100, 500))
     peer = _shown(contest.peer("Foolbox", peers.deepfool_l2, batch_size)[0])
     _shown(contest.api(), speed=peer, size=peer)

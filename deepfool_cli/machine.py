@@ -24,9 +24,14 @@ def cores() -> int:
     return count
 
 
+def memory() -> int:
+    """In bytes, within a container's limit."""
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        size = min(size, int((CGROUP / "memory.max").read_text()))
+    return size
+
+
 def pixel_budget() -> int:
     """How many pixels each part of the pipeline may hold. One picture is always let through."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):
-        memory = min(memory, int((CGROUP / "memory.max").read_text()))
-    return min(memory // BYTES_PER_PIXEL, 14_000_000 * cores(), MOST_PIXELS)
+    return min(memory() // BYTES_PER_PIXEL, 14_000_000 * cores(), MOST_PIXELS)

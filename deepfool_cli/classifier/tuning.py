@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from ..errors import UsageError, reason
+from ..machine import memory
 from .outputs import Logits
 from .tuned_layers import CHANNELS_LAST, Convolution, Linear, PackedConvolution
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 MAX_LOGIT_ERROR = 1e-4  # relative to the largest logit
 MIN_GRADIENT_COSINE = 0.98
+PACKING_MEMORY_SHARE = 1 / 20  # packing keeps up to five more copies of the weights, so large models go without
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ def _tuned_copy(original: Logits, traced: bool, gradient_dtype: torch.dtype) -> 
     tuned = copy.deepcopy(original, shared)
     if traced:
         tuned.module = _fold_batch_norms(fx.symbolic_trace(tuned.module))
-    packed = tuned.mean.is_cpu and torch.backends.mkldnn.is_available()
+    has_room = sum(weight.nbytes for weight in original.parameters()) < PACKING_MEMORY_SHARE * memory()
+    packed = tuned.mean.is_cpu and torch.backends.mkldnn.is_available() and has_room
     for name, layer in list(tuned.named_modules()):
         if _is_plain(layer, nn.Conv2d) and layer.padding_mode == "zeros" and isinstance(layer.padding, tuple):
             assert isinstance(layer, nn.Conv2d)

@@ -9,6 +9,7 @@ from torch import nn
 
 from deepfool_cli import attack, load_model
 from deepfool_cli.classifier import network
+from deepfool_cli.classifier import tuning as tuner
 from deepfool_cli.classifier.outputs import Logits, sample_image
 from deepfool_cli.classifier.tuned_layers import Convolution, PackedConvolution
 from deepfool_cli.classifier.tuning import tune
@@ -60,6 +61,15 @@ def test_half_precision_gradients_leave_the_verdicts_exact(monkeypatch, caplog):
     assert "on cpu: folded, channels-last, bfloat16 gradients" in caplog.text
     assert model(half.images / 255).argmax(1).tolist() == half.adv_class.tolist()
     assert half.success.all() and half.l2.mean().item() == pytest.approx(exact.l2.mean().item(), rel=0.03)
+
+
+def test_weights_are_not_packed_when_memory_is_short(monkeypatch):
+    def layer_kinds():
+        return {type(layer) for layer in tune(Logits(tiny(), SMALL), sample_image(SMALL), half=False).module.modules()}
+
+    assert PackedConvolution in layer_kinds()
+    monkeypatch.setattr(tuner, "memory", lambda: 100_000)
+    assert Convolution in layer_kinds() and PackedConvolution not in layer_kinds()
 
 
 class ReadsBothSidesOfTheNorm(nn.Module):

@@ -14,9 +14,9 @@ from ..classifier.card import describe
 from ..classifier.device import choose_device
 from ..classifier.load import load
 from ..classifier.model import Classifier
-from ..engine.lanes import Attack
+from ..engine.attack import Attack
+from ..engine.files.source import Source
 from ..engine.outcome import Outcome
-from ..engine.source import Source
 from ..errors import UsageError
 from ..settings import Format, Method, Settings, Size
 from .arguments import Images, as_pictures, borrowed, label_classes, plain_classifier

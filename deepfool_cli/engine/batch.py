@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..settings import Settings
-from .canvas import Rendering
-from .source import Source
+from .files.canvas import Rendering
+from .files.source import Source
 
 
 class Fault(IntEnum):

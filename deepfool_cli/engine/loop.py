@@ -9,14 +9,14 @@ import torch
 from ..errors import UsageError
 from ..settings import Settings
 from .batch import Batch, Fault, where_true
-from .fast import Fast
-from .fgsm import Fgsm
+from .files.render import render
+from .files.source import Source
+from .methods.fast import Fast
+from .methods.fgsm import Fgsm
+from .methods.paper import OntoGrid, Paper
+from .methods.refine import Refine
+from .methods.stage import Stage
 from .outcome import Outcome, outcomes
-from .paper import OntoGrid, Paper
-from .refine import Refine
-from .render import render
-from .source import Source
-from .stage import Stage
 from .verdict import Judge
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from ..images import encode
 from ..images.decode import Picture
 from ..settings import Settings, Status
 from .batch import Batch, Fault
-from .source import Source
+from .files.source import Source
 
 FAULTS: dict[int, tuple[Status, str]] = {
     Fault.WRONG_LABEL: ("misclassified", "wrong before the attack"),

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..classifier.network import Network
 from ..settings import Settings
 from .batch import Batch, Fault, per_image, pick, where_true
-from .render import Spread
+from .files.render import Spread
 
 
 @dataclass(frozen=True)

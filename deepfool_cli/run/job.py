@@ -146,7 +146,7 @@ class Job:
 
         from ..classifier.device import choose_device
         from ..classifier.load import load
-        from ..engine.lanes import Attack
+        from ..engine.attack import Attack
         from .pipeline import Pipeline
 
         device = choose_device(self.device)

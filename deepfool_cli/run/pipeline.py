@@ -8,9 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from ..classifier.model import Classifier
-from ..engine.lanes import Attack, use_threads
+from ..engine.attack import Attack
+from ..engine.files.source import Source
+from ..engine.lanes import use_threads
 from ..engine.outcome import Outcome
-from ..engine.source import Source
 from ..errors import ImageError, UsageError
 from ..images.decode import open_image, read
 from ..machine import cores, pixel_budget

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ..classifier.network import Probe
-from .batch import Batch, pick
+from ...classifier.network import Probe
+from ..batch import Batch, pick
+from ..step_size import LinearModel
 from .boundary import check_gradient, gap_gradient
-from .grid import LinearModel
 from .stage import Stage
 
 FIRST_FADE = 0.75

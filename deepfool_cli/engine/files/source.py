@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..images.decode import Picture
-from ..images.preprocessing import Preprocessing
-from ..settings import Settings
+from ...images.decode import Picture
+from ...images.preprocessing import Preprocessing
+from ...settings import Settings
 from .canvas import Canvas, Sample
 
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..classifier.network import Probe
-from .batch import Batch, pick
+from ...classifier.network import Probe
+from ..batch import Batch, pick
+from ..step_size import LinearModel
 from .boundary import nearest_boundary
-from .grid import LinearModel
 from .stage import Stage
 
 RIVAL_SLACK = 1.1  # on the first step, rivals estimated within 10% of the nearest get a true gradient

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .batch import Batch, Fault, per_image
+from ..batch import Batch, Fault, per_image
 
 Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]  # `map`, or a thread pool's
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..classifier.network import Probe
-from .batch import Batch, per_image
+from ...classifier.network import Probe
+from ..batch import Batch, per_image
 from .boundary import nearest_boundary
 from .stage import Stage
 

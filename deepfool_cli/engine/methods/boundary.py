@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ..classifier.network import Probe
-from ..settings import Settings
-from .batch import Batch, Fault, pick, where_true
+from ...classifier.network import Probe
+from ...settings import Settings
+from ..batch import Batch, Fault, pick, where_true
 
 
 def nearest_boundary(batch: Batch, probe: Probe, settings: Settings, slack: float | Tensor) -> tuple[Tensor, Tensor]:

@@ -15,11 +15,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..errors import ImageError
-from ..images import encode
-from ..images.decode import Picture, Pixels, read
-from ..images.preprocessing import Preprocessing
-from ..settings import Settings
+from ...errors import ImageError
+from ...images import encode
+from ...images.decode import Picture, Pixels, read
+from ...images.preprocessing import Preprocessing
+from ...settings import Settings
 
 STRIP_VALUES = 1 << 17  # large pictures are handled in strips that stay in the cache
 

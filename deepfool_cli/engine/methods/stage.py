@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from ..classifier.network import Probe
-from ..settings import Settings
-from .batch import Batch
+from ...classifier.network import Probe
+from ...settings import Settings
+from ..batch import Batch
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ..classifier.network import Probe
-from .batch import Batch, per_image, where_true
+from ...classifier.network import Probe
+from ..batch import Batch, per_image, where_true
 from .boundary import check_gradient
 from .stage import Stage
 

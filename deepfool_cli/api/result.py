@@ -42,7 +42,7 @@ def gather(found: list[Outcome], settings: Settings, as_floats: bool) -> Result:
         return tensor / 255 if as_floats and settings.on_grid else tensor
 
     def column(name: str, absent: float) -> Tensor:
-        return torch.from_numpy(np.array([outcome.figures.get(name, absent) for outcome in found]))
+        return torch.from_numpy(np.array([outcome.metrics.get(name, absent) for outcome in found]))
 
     arrays = [pixels(outcome) for outcome in found]
     same_size = len({array.shape for array in arrays}) == 1

@@ -14,7 +14,7 @@ SCORE_KEYS = ("logits", "logit", "out", "output", "scores", "probs", "probabilit
 SQUASHING_FUNCTIONS = ("softmax", "_softmax", "sigmoid", "sigmoid_", "special_expit", "special_softmax")
 
 
-def sample_image(preprocessing: Preprocessing) -> Tensor:
+def made_up_image(preprocessing: Preprocessing) -> Tensor:
     """One fixed, made-up image in [0, 1], to try a model on. It leaves torch's random state alone."""
     shape = (1, preprocessing.channels, *preprocessing.crop)
     noise = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
@@ -35,14 +35,14 @@ class Logits(nn.Module):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1))
 
         self._fixed_batch_size: int | None = getattr(module, "fixed_batch_size", None)
-        sample = sample_image(preprocessing).to(device).repeat(self._fixed_batch_size or 1, 1, 1, 1)
+        image = made_up_image(preprocessing).to(device).repeat(self._fixed_batch_size or 1, 1, 1, 1)
         try:
             with torch.no_grad(), _LastSquash() as squash:
-                scores = self._scores(sample)
+                scores = self._scores(image)
         except (UsageError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # the user's model can raise anything
-            shape = " x ".join(map(str, sample.shape))
+            shape = " x ".join(map(str, image.shape))
             raise UsageError(f"the model fails on an input of {shape}: {reason(error)}") from error
         self.class_count = max(2, scores.shape[1])
         self._ends_in_squash = squash.made(scores)

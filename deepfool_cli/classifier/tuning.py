@@ -26,15 +26,15 @@ PACKING_MEMORY_SHARE = 1 / 20  # packing keeps up to five more copies of the wei
 @dataclass(frozen=True)
 class Tuning:
     module: Logits
-    logit_scale: float  # the largest logit on the sample
+    logit_scale: float  # the largest logit on the test image
     logit_error: float = 0.0  # against the original, relative to that
     traced: bool = False  # a traced graph keeps no state, so threads can share it
     description: str = "untuned"
 
 
-def tune(original: Logits, sample: Tensor, half: bool) -> Tuning:
-    """The fastest copy that agrees with `original` on `sample`, or else `original` itself."""
-    expected_logits, expected_gradient = _answer(original, sample)
+def tune(original: Logits, image: Tensor, half: bool) -> Tuning:
+    """The fastest copy that agrees with `original` on `image`, or else `original` itself."""
+    expected_logits, expected_gradient = _answer(original, image)
     scale = float(expected_logits.abs().max().nan_to_num(0, 0))
     plans = [(True, torch.bfloat16)] * half + [
         (True, torch.float32),
@@ -44,7 +44,7 @@ def tune(original: Logits, sample: Tensor, half: bool) -> Tuning:
         description = f"{'folded, ' * traced}channels-last, {str(dtype).removeprefix('torch.')} gradients"
         try:
             module = _tuned_copy(original, traced, dtype)
-            logits, gradient = _answer(module, sample)
+            logits, gradient = _answer(module, image)
         except Exception as error:  # copying and tracing run the user's code, which can raise anything
             log.debug("not %s: %s", description, reason(error))
             continue
@@ -53,7 +53,7 @@ def tune(original: Logits, sample: Tensor, half: bool) -> Tuning:
         if agree(logits, expected_logits) and cosine >= MIN_GRADIENT_COSINE:
             return Tuning(module, scale, logit_error, traced, description)
         log.debug("not %s: logits differ by %.1e, gradient cosine is %.3f", description, logit_error, cosine)
-    if not agree(_answer(original, sample)[0], expected_logits):
+    if not agree(_answer(original, image)[0], expected_logits):
         raise UsageError("the model answers the same image differently each time; turn its dropout or noise off")
     return Tuning(original, scale)
 
@@ -63,13 +63,13 @@ def agree(logits: Tensor, expected: Tensor) -> bool:
     return logits.shape == expected.shape and torch.allclose(logits, expected, 0, tolerance, equal_nan=True)
 
 
-def _answer(module: nn.Module, sample: Tensor) -> tuple[Tensor, Tensor]:
+def _answer(module: nn.Module, image: Tensor) -> tuple[Tensor, Tensor]:
     """The logits, and the gradient of the gap between the first and last class."""
-    sample = sample.clone().requires_grad_()
+    image = image.clone().requires_grad_()
     with torch.enable_grad():
-        logits = module(sample)[0]
-        gap = logits[0] - logits[-1] + 0 * sample.sum()  # a model may ignore its input
-    return logits.detach(), torch.autograd.grad(gap, sample)[0].flatten().double()
+        logits = module(image)[0]
+        gap = logits[0] - logits[-1] + 0 * image.sum()  # a model may ignore its input
+    return logits.detach(), torch.autograd.grad(gap, image)[0].flatten().double()
 
 
 def _tuned_copy(original: Logits, traced: bool, gradient_dtype: torch.dtype) -> Logits:

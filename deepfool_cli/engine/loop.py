@@ -3,20 +3,22 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from ..classifier.network import Probe
 from ..errors import UsageError
-from ..settings import Settings
-from .batch import Batch, Fault, where_true
+from .batch import Batch, Cost, Fault
 from .files.render import render
 from .files.source import Source
-from .methods.fast import Fast
-from .methods.fgsm import Fgsm
-from .methods.paper import OntoGrid, Paper
-from .methods.refine import Refine
+from .files.subset import stacked
+from .methods import plan
 from .methods.stage import Stage
 from .outcome import Outcome, outcomes
+from .rows import Rows, per_image, where_true
 from .verdict import Judge
 
 log = logging.getLogger(__name__)
@@ -25,44 +27,24 @@ log = logging.getLogger(__name__)
 Take = Callable[[bool], Source | None]
 
 
-def plan(settings: Settings) -> list[Stage]:
-    stages: dict[str, list[Stage]] = {
-        "fast": [Fast(settings)],
-        "paper": [Paper(settings), OntoGrid(settings), Fast(settings)] if settings.on_grid else [Paper(settings)],
-        "fgsm": [Fgsm(settings)],
-    }
-    return stages[settings.method] + ([Refine(settings)] if settings.refine else [])
+class Group(NamedTuple):
+    """The images that are in one stage, with that stage's state."""
+
+    batch: Batch
+    state: Rows
+    stuck: Tensor
 
 
-def advance(batch: Batch, stages: list[Stage], judge: Judge) -> tuple[list[Outcome], list[Batch]]:
-    """One forward pass, then one step for each image that still needs it. Gives the finished and the rest."""
-    settings = judge.settings
-    probe = judge.network.probe(batch.seen)
-    writable = torch.tensor([not (settings.on_grid and stage.in_floats) for stage in stages])
-    judge(batch, probe.logits, writable.to(batch.stage.device)[batch.stage])
-
-    batch.stage[batch.fault != Fault.NONE] = len(stages)
-    moving = []
-    for number, stage in enumerate(stages):
-        finished = (batch.stage == number) & stage.finished(batch)
-        batch.stage, batch.stage_steps = batch.stage + finished, batch.stage_steps * ~finished
-        if len(rows := where_true(batch.stage == number)):
-            part = batch[rows]
-            stage.step(part, probe[rows])
-            part.stage_steps += 1
-            render(part, settings.on_grid and not stage.in_floats, judge.spread)
-            moving.append(part)
-    frozen = where_true(batch.stage == len(stages))
-    return outcomes(batch[frozen], settings) if len(frozen) else [], moving
+Groups = dict[Stage[Any], Group]
 
 
 def deepfool(take: Take, judge: Judge, batch_size: int, pixel_budget: int) -> Iterator[list[Outcome]]:
     """Attack until `take` runs out, yielding who finished in each round. Their slots go to the next images."""
     stages = plan(judge.settings)
-    moving: list[Batch] = []
+    groups: Groups = {}
     put_back: deque[Source] = deque()
     while True:
-        sources = [source for part in moving for source in part.sources]
+        sources = [source for group in groups.values() for source in group.batch.clean.sources]
         held, pixels = len(sources), sum(source.pixel_count for source in sources)
         while len(sources) < batch_size and pixels < pixel_budget:
             if (source := put_back.popleft() if put_back else take(not sources)) is None:
@@ -72,14 +54,65 @@ def deepfool(take: Take, judge: Judge, batch_size: int, pixel_budget: int) -> It
         if not sources:
             return
         try:
-            if newcomers := sources[held:]:
-                moving.append(Batch.start(newcomers, judge.settings, judge.rival_count, judge.network.device))
-            finished, moving = advance(Batch.join(moving), stages, judge)
+            finished, groups = advance(groups, sources[held:], stages, judge)
         except torch.OutOfMemoryError as error:
             if len(sources) == 1:
                 raise UsageError(f"{judge.network.device} has too little free memory for one image") from error
             batch_size = len(sources) // 2
             log.info("out of memory: going on with a batch size of %d", batch_size)
             put_back.extendleft(reversed(sources))
-            finished, moving = [], []
+            finished, groups = [], {}
         yield finished
+
+
+def advance(
+    groups: Groups, newcomers: list[Source], stages: list[Stage[Any]], judge: Judge
+) -> tuple[list[Outcome], Groups]:
+    """One round: a forward pass, its verdict, and a step for each image that still needs one."""
+    # Later stages come first, so that rows stay in order as images move up.
+    batch, probe = _look(list(groups.values())[::-1], newcomers, judge)
+    end = len(batch) - len(newcomers)
+    passing = torch.arange(end, len(batch), device=judge.network.device)  # on their way to the next stage
+    moved: Groups = {}
+    for stage in stages:
+        rows, states = passing, [stage.start(batch[passing])] if len(passing) else []
+        if group := groups.get(stage):
+            rows = torch.cat([torch.arange(end - len(group.batch), end, device=rows.device), rows])
+            states, end = [group.state, *states], end - len(group.batch)
+        if not states:
+            continue
+        part, state = batch[rows], Rows.join(states)
+        done = stage.done(part, state) | (part.verdict.fault != Fault.NONE)
+        passing = rows[done]
+        if len(staying := where_true(~done)):
+            moved[stage] = _step(stage, part[staying], state[staying], probe[rows[staying]], judge)
+    return outcomes(batch[passing], judge.settings) if len(passing) else [], moved
+
+
+def _look(groups: list[Group], newcomers: list[Source], judge: Judge) -> tuple[Batch, Probe]:
+    """The groups' images and then the newcomers, through the model and before the judge."""
+    seen = [group.batch.point.seen for group in groups]
+    if newcomers:
+        x = stacked([source.seen for source in newcomers], judge.network.device).permute(0, 3, 1, 2).contiguous()
+        seen.append(x)
+    probe = judge.network.probe(torch.cat(seen))
+    held, parts = len(probe.logits) - len(newcomers), []
+    if groups:
+        batch, stuck = Batch.join([group.batch for group in groups]), torch.cat([group.stuck for group in groups])
+        parts.append(judge(batch, probe.logits[:held], stuck))
+    if newcomers:
+        parts.append(judge.meet(newcomers, x, probe.logits[held:]))
+    return Batch.join(parts), probe
+
+
+def _step(stage: Stage[Any], batch: Batch, state: Rows, probe: Probe, judge: Judge) -> Group:
+    step, state = stage.step(batch, state, probe)
+    r, cap = step.r, step.cap
+    if (stuck := ~(r.flatten(1).sum(1) + cap).isfinite()).any():
+        r, cap = r.masked_fill(per_image(stuck), 0), cap.masked_fill(stuck, 0)
+    on_grid = judge.settings.on_grid and not stage.in_floats
+    point = render(batch.clean, r, cap, on_grid, on_grid == judge.settings.on_grid, judge.spread)
+    gradients = probe.gradients_taken
+    cost = Cost(batch.cost.iterations + (gradients > 0) * stage.iterates, batch.cost.gradients + gradients)
+    rivals = batch.rivals if step.slopes is None else replace(batch.rivals, slopes=step.slopes)
+    return Group(replace(batch, point=point, rivals=rivals, cost=cost), state, stuck)

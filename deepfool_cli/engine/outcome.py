@@ -11,6 +11,7 @@ from ..images.decode import Picture
 from ..settings import Settings, Status
 from .batch import Batch, Fault
 from .files.source import Source
+from .norms import NORMS
 
 FAULTS: dict[int, tuple[Status, str]] = {
     Fault.WRONG_LABEL: ("misclassified", "wrong before the attack"),
@@ -25,7 +26,7 @@ class Outcome:
     source: Source
     status: Status
     message: str | None
-    figures: dict[str, Any]  # by their column in results.csv; one that does not exist is left out
+    metrics: dict[str, Any]  # by their column in results.csv; one that does not exist is left out
     image: NDArray[Any] | None = None  # H x W x C: uint8, or float32 in [0, 1]
     jpeg: bytes | None = None
 
@@ -38,45 +39,45 @@ class Outcome:
 
 
 def outcomes(batch: Batch, settings: Settings) -> list[Outcome]:
-    order = 2 if settings.norm == "2" else torch.inf
-    x, change = batch.x.flatten(1).double(), (batch.best_seen - batch.x).flatten(1).double()
+    norm, clean, best = NORMS[settings.norm], batch.clean, batch.best.point
+    x, change = clean.x.flatten(1).double(), (best.seen - clean.x).flatten(1).double()
     always = _by_image(
-        clean_class=batch.clean_class,
-        clean_prob=batch.clean_prob,
-        iterations=batch.iterations,
-        gradients=batch.gradients,
+        clean_class=clean.top_class,
+        clean_prob=clean.probability,
+        iterations=batch.cost.iterations,
+        gradients=batch.cost.gradients,
     )
     once_fooled = _by_image(
-        l2=batch.best_l2.double() / 255,
-        linf=batch.best_linf.double() / 255,
+        l2=best.l2.double() / 255,
+        linf=best.linf.double() / 255,
         l2_model=change.norm(dim=1) / 255,
         linf_model=change.abs().amax(1) / 255,
-        rho=change.norm(order, dim=1) / x.norm(order, dim=1),
-        adv_class=batch.best_class,
-        adv_prob=batch.best_prob,
+        rho=norm.of(change) / norm.of(x),
+        adv_class=batch.best.top_class,
+        adv_prob=batch.best.probability,
     )
-    crops = batch.best_seen.to(torch.uint8) if settings.on_grid else batch.best_seen / 255
+    crops = best.seen.to(torch.uint8) if settings.on_grid else best.seen / 255
     results = []
-    for source, fault, figures, found, crop, rendering in zip(
-        batch.sources,
-        batch.fault.tolist(),
+    for source, fault, metrics, found, crop, rendering in zip(
+        clean.sources,
+        batch.verdict.fault.tolist(),
         always,
         once_fooled,
         crops.permute(0, 2, 3, 1).contiguous().cpu().numpy(),
-        batch.best_renderings,
+        best.renderings,
         strict=True,
     ):
         if found["adv_class"] >= 0:
             if found["rho"] == torch.inf:  # the source is all black
                 del found["rho"]
             image, jpeg = (rendering.pixels, rendering.data) if rendering else (crop, None)
-            results.append(Outcome(source, "fooled", None, figures | found, image, jpeg))
+            results.append(Outcome(source, "fooled", None, metrics | found, image, jpeg))
         elif fault:
-            answered = fault != Fault.BAD_LOGITS or figures["iterations"]
-            results.append(Outcome(source, *FAULTS[fault], figures if answered else {}))
+            answered = fault != Fault.BAD_LOGITS or metrics["iterations"]
+            results.append(Outcome(source, *FAULTS[fault], metrics if answered else {}))
         else:
             limit = "at any ε" if settings.method == "fgsm" else f"within max-iter {settings.max_iter}"
-            results.append(Outcome(source, "not_fooled", f"not fooled {limit}", figures))
+            results.append(Outcome(source, "not_fooled", f"not fooled {limit}", metrics))
     return results
 
 

@@ -10,49 +10,46 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..settings import Settings
-from .batch import Batch, per_image
+from .batch import Batch
+from .files import levels
+from .rows import per_image
 
+NO_CAP = 255.0
 BISECTIONS = 12
 SEARCH_RANGE = 256  # how far past its first guesses a step's length may be
 DITHER = 0.03
 
 
-class LinearModel:
-    """The logits that the gradient `w` promises for a perturbation, once it is rounded and clipped."""
+class StepSizer:
+    """Sizes a step by its gain: the logits w · r that the gradient promises, once r is rounded and clipped.
 
-    def __init__(self, batch: Batch, w: Tensor, settings: Settings) -> None:
-        self._batch, self._on_grid = batch, settings.on_grid
-        self._w = w
-        self._file_w = self._into_file(w)
-        self._weight = 1.0 if batch.sample_weight is None else batch.sample_weight
-        self._source = batch.x if batch.sample is None else batch.sample
-        self._file_r = self._into_file(batch.r)
-        self.gain_now = self._gain(self._file_r.clone(), *self._bounds(batch.cap))
+    Gains are counted from the current point.
+    """
 
-    def advance(self, wanted: Tensor, keep: Tensor) -> Tensor:
-        """The new r: `keep` times the old, plus the shortest step along w that gains `wanted` more logits."""
+    def __init__(self, batch: Batch, w: Tensor, on_grid: bool) -> None:
+        self._subsets, self._r, self._w, self._on_grid = batch.clean.pixel_subsets, batch.point.r, w, on_grid
+        self._source = batch.clean.x if self._subsets is None else self._subsets.pixels
+        self._file_w, self._file_r = self._into_file(w), self._into_file(self._r)
+        self.gain_so_far = self._gain(self._file_r.clone(), self._bounds(batch.point.cap), on_grid)
+
+    def step(self, gain: Tensor, keep: Tensor, cap: Tensor) -> Tensor:
+        """keep r + t w, for the least t that has this gain."""
         # Equal gradients would all cross the threshold together, and change far more values than needed.
-        dither = _dither(self._w.shape[1:], self._w.device) if self._on_grid else 1
-        step = self._w * dither
-        file_step = step if self._batch.sample is None else self._into_file(step)
-        start = self._file_r * per_image(keep)
-        length = self._least(start, file_step, self._batch.cap, self.gain_now + wanted, self._on_grid)
-        return torch.addcmul(self._batch.r * per_image(keep), step, per_image(length))
+        step = self._w * (_dither(self._w.shape[1:], self._w.device) if self._on_grid else 1)
+        t = self._least(self._file_r * per_image(keep), self._into_file(step), cap, gain, self._on_grid)
+        return torch.addcmul(self._r * per_image(keep), step, per_image(t))
 
-    def least_cap(self, wanted: Tensor) -> Tensor:
-        """The least L∞ bound within which some perturbation gains `wanted` more logits."""
-        no_cap = torch.full_like(wanted, 255)
-        start = torch.zeros_like(self._file_w)
-        return self._least(start, self._file_w.sign(), no_cap, self.gain_now + wanted, False).clamp_max(255)
+    def least_cap(self, gain: Tensor) -> Tensor:
+        """The least L∞ bound within which some perturbation has this gain."""
+        start, no_cap = torch.zeros_like(self._file_w), torch.full_like(gain, NO_CAP)
+        return self._least(start, self._file_w.sign(), no_cap, gain, rounded=False).clamp_max(NO_CAP)
 
-    def _least(self, start: Tensor, step: Tensor, cap: Tensor, goal: Tensor, rounded: bool) -> Tensor:
-        """The least t at which start + t * step gains `goal`. The gain never falls as t grows."""
-        bounds = self._bounds(cap)
-        point = torch.empty_like(start)
+    def _least(self, start: Tensor, step: Tensor, cap: Tensor, gain: Tensor, rounded: bool) -> Tensor:
+        """The least t at which start + t * step has this gain. The gain never falls as t grows."""
+        bounds, goal, point = self._bounds(cap), self.gain_so_far + gain, torch.empty_like(start)
 
-        def gain(t: Tensor) -> Tensor:
-            return self._gain(torch.addcmul(start, step, per_image(t), out=point), *bounds, rounded)
+        def gain_at(t: Tensor) -> Tensor:
+            return self._gain(torch.addcmul(start, step, per_image(t), out=point), bounds, rounded)
 
         # Two guesses: the length in unclipped floats, and the one that moves the first value a level.
         unrounded = (goal.abs() / self._dot(step)).clamp_min(1e-30)
@@ -61,29 +58,25 @@ class LinearModel:
         high = torch.maximum(unrounded, one_level) * SEARCH_RANGE
         for _ in range(BISECTIONS):
             middle = low * (high / low).sqrt()
-            enough = gain(middle) >= goal
+            enough = gain_at(middle) >= goal
             low, high = torch.where(enough, low, middle), torch.where(enough, middle, high)
         if rounded:
             return high
-        below, above = gain(low), gain(high)
+        below, above = gain_at(low), gain_at(high)
         return torch.lerp(low, high, ((goal - below) / (above - below)).nan_to_num(1).clamp(0, 1))
 
-    def _gain(self, r: Tensor, lowest: Tensor, highest: Tensor, rounded: bool | None = None) -> Tensor:
+    def _gain(self, r: Tensor, bounds: tuple[Tensor, Tensor], rounded: bool) -> Tensor:
         """Overwrites `r`."""
-        if self._on_grid if rounded is None else rounded:
-            r.round_()
-        return self._dot(r.clamp_(lowest, highest))
+        return self._dot(levels.change(r, *bounds, rounded))
 
     def _dot(self, r: Tensor) -> Tensor:
-        return (self._file_w * r).sum((1, 2, 3)) * self._weight
+        return (self._file_w * r).sum((1, 2, 3)) * (1.0 if self._subsets is None else self._subsets.weight)
 
     def _bounds(self, cap: Tensor) -> tuple[Tensor, Tensor]:
-        cap = per_image(cap.ceil() if self._on_grid else cap)
-        return -torch.minimum(self._source, cap), torch.minimum(255 - self._source, cap)
+        return levels.bounds(self._source, per_image(cap), self._on_grid)
 
     def _into_file(self, values: Tensor) -> Tensor:
-        rows, columns = self._batch.sample_rows, self._batch.sample_columns
-        return values if rows is None or columns is None else rows[:, None] @ values @ columns[:, None].mT
+        return values if self._subsets is None else self._subsets.carry(values)
 
 
 @cache

@@ -1,14 +1,19 @@
 """Reading the float32 logits: who each image's rivals are, whether it is fooled, and its best point so far."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ..classifier.network import Network
 from ..settings import Settings
-from .batch import Batch, Fault, per_image, pick, where_true
+from .batch import Batch, Best, Clean, Cost, Fault, Point, Rivals, Verdict
 from .files.render import Spread
+from .files.source import Source
+from .files.subset import PixelSubsets
+from .norms import NORMS
+from .rows import pick, where_true
+from .step_size import NO_CAP
 
 
 @dataclass(frozen=True)
@@ -18,81 +23,94 @@ class Judge:
     target: int | None
     spread: Spread
 
-    @property
-    def rival_count(self) -> int:
+    def meet(self, sources: list[Source], x: Tensor, logits: Tensor) -> Batch:
+        """New images, from their clean logits."""
+        top_class, zero = logits.argmax(1), logits.new_zeros(len(x))
+        no, count = zero.bool(), zero.long()
+        subsets = None
+        if self.settings.size == "original":
+            subsets = PixelSubsets.of([source.pixel_subset for source in sources], x.device)
+        resized = no.new_tensor([bool(source.canvas and source.canvas.resizes) for source in sources])
+        clean = Clean(sources, x, subsets, resized, top_class, _confidence(logits), self.network.tolerance(logits))
+
+        classes = self._rival_classes(top_class, logits)
+        leader, gaps = self._gaps(top_class, classes, logits, zero)
+        labels = count.new_tensor([-1 if source.label is None else source.label for source in sources])
+        fault = _note(count, ~logits.isfinite().all(1), Fault.BAD_LOGITS)
+        fault = _note(fault, (labels >= 0) & (labels != top_class), Fault.WRONG_LABEL)
+        fault = fault if self.target is None else _note(fault, top_class == self.target, Fault.ALREADY_TARGET)
+
+        point = Point(torch.zeros_like(x), zero + NO_CAP, x, [None] * len(x), zero, zero, no)
+        return Batch(
+            clean,
+            Rivals(classes, gaps, self._estimated_slopes(top_class, classes)),
+            point,
+            Verdict(leader, gaps, no, zero, fault),
+            Best(replace(point, l2=zero + torch.inf, linf=zero + torch.inf), count - 1, zero),
+            Cost(count, count),
+        )
+
+    def __call__(self, batch: Batch, logits: Tensor, stuck: Tensor) -> Batch:
+        """The batch with the verdict on its current point. `stuck` marks the images that could not take a step."""
+        clean, point, best = batch.clean, batch.point, batch.best
+        fault = _note(
+            _note(batch.verdict.fault, stuck, Fault.BAD_GRADIENT), ~logits.isfinite().all(1), Fault.BAD_LOGITS
+        )
+        lead, (first, second) = self._lead(clean.top_class, logits), logits.topk(2).values.T
+        fooled = (lead.minimum(first - second) > clean.tolerance) & (fault == Fault.NONE)
+        route_gap = batch.verdict.tensor_route_gap
+
+        improved = fooled & point.writable & NORMS[self.settings.norm].smaller(point, best.point)
+        if len(rows := where_true(improved & clean.resized)):
+            tensor_lead = self._lead_by_tensor_route(batch[rows])
+            fooled = fooled.index_put((rows,), tensor_lead > clean.tolerance[rows])
+            route_gap = route_gap.index_put((rows,), (lead[rows] - tensor_lead).nan_to_num(0).clamp_min(0))
+        if (improved := improved & fooled).any():
+            best = Best(point, logits.argmax(1), _confidence(logits)).where(improved, best)
+
+        leader, gaps = self._gaps(clean.top_class, batch.rivals.classes, logits, route_gap)
+        return replace(batch, verdict=Verdict(leader, gaps, fooled, route_gap, fault), best=best)
+
+    def _rival_classes(self, top_class: Tensor, logits: Tensor) -> Tensor:
+        if self.target is not None:
+            return torch.full_like(top_class[:, None], self.target)
         classes, candidates = self.network.class_count, self.settings.candidates
-        return 1 if self.target is not None else min(classes, classes if candidates == "all" else candidates) - 1
+        return _without(logits, top_class).topk(min(classes, classes if candidates == "all" else candidates) - 1)[1]
 
-    def __call__(self, batch: Batch, logits: Tensor, writable: Tensor) -> None:
-        """`writable` marks the images whose current point is one that the output file can hold."""
-        batch.fail(~logits.isfinite().all(1), Fault.BAD_LOGITS)
-        if len(newcomers := where_true(arriving := batch.clean_class < 0)):
-            self._meet(batch, newcomers, logits[newcomers])
+    def _estimated_slopes(self, top_class: Tensor, rivals: Tensor) -> Tensor:
+        """‖W_k − W_c‖ from the last layer, which is right up to a factor that all of an image's rivals share."""
+        if (head := self.network.head) is None:
+            return torch.ones_like(rivals, dtype=torch.float32)
+        # One rank at a time, since `--candidates all` would otherwise copy the head for each image.
+        return torch.stack([(head[rival] - head[top_class]).norm(dim=1) for rival in rivals.T], 1)
 
-        lead = self._lead(batch.clean_class, logits)
-        first, second = logits.topk(2).values.T
-        batch.fooled = (lead.minimum(first - second) > batch.margin) & (batch.fault == Fault.NONE)
-        improved = batch.fooled & writable & self._smaller(batch)
-        if improved.any():
-            self._check_tensor_route(batch, improved, lead)
-            self._keep(batch, improved & batch.fooled, logits)
+    def _gaps(self, top_class: Tensor, rivals: Tensor, logits: Tensor, route_gap: Tensor) -> tuple[Tensor, Tensor]:
+        """The class to beat, and how far each rival is behind it. A target must beat whichever class leads."""
+        leader = top_class if self.target is None else _without(logits, rivals[:, 0]).argmax(1)
+        return leader, (pick(logits, leader) + route_gap)[:, None] - logits.gather(1, rivals)
 
-        batch.leader = batch.clean_class if self.target is None else _without(logits, batch.rivals[:, 0]).argmax(1)
-        batch.gaps = (pick(logits, batch.leader) + batch.lag)[:, None] - logits.gather(1, batch.rivals)
-        batch.clean_gaps = torch.where(arriving[:, None], batch.gaps, batch.clean_gaps)
-
-    def _meet(self, batch: Batch, rows: Tensor, logits: Tensor) -> None:
-        clean = logits.argmax(1)
-        rivals = _without(logits, clean).topk(self.rival_count).indices
-        if self.target is not None:
-            rivals = torch.full_like(rivals, self.target)
-        head = self.network.head
-        if head is None:
-            batch.slopes[rows] = 1.0
-        else:  # one rank at a time, since `--candidates all` would otherwise copy the head for each image
-            batch.slopes[rows] = torch.stack([(head[rival] - head[clean]).norm(dim=1) for rival in rivals.T], 1)
-        batch.clean_class[rows], batch.rivals[rows] = clean, rivals
-        batch.clean_prob[rows] = logits.softmax(1).amax(1)
-        batch.margin[rows] = self.network.margin(logits)
-        batch.fail((batch.label >= 0) & (batch.label != batch.clean_class), Fault.WRONG_LABEL)
-        if self.target is not None:
-            batch.fail(batch.clean_class == self.target, Fault.ALREADY_TARGET)
-
-    def _lead(self, clean_class: Tensor, logits: Tensor) -> Tensor:
+    def _lead(self, top_class: Tensor, logits: Tensor) -> Tensor:
         """How far past the boundary the logits are."""
         if self.target is None:
-            return _without(logits, clean_class).amax(1) - pick(logits, clean_class)
-        target = torch.full_like(clean_class, self.target)
+            return _without(logits, top_class).amax(1) - pick(logits, top_class)
+        target = torch.full_like(top_class, self.target)
         return pick(logits, target) - _without(logits, target).amax(1)
 
-    def _smaller(self, batch: Batch) -> Tensor:
-        if self.settings.norm == "2":
-            return batch.l2 < batch.best_l2
-        return (batch.linf < batch.best_linf) | ((batch.linf == batch.best_linf) & (batch.l2 < batch.best_l2))
-
-    def _check_tensor_route(self, batch: Batch, candidates: Tensor, lead: Tensor) -> None:
+    @torch.no_grad()
+    def _lead_by_tensor_route(self, batch: Batch) -> Tensor:
         """A resized file must also fool the model when it is loaded as a tensor rather than by Pillow."""
-        files = {
-            row: (canvas, rendering.pixels)
-            for row in where_true(candidates).tolist()
-            if (canvas := batch.sources[row].canvas) and canvas.resizes and (rendering := batch.renderings[row])
-        }
-        if not (rows := list(files)):
-            return
-        views = torch.stack(list(self.spread(lambda file: file[0].tensor_view(file[1]), files.values())))
-        with torch.no_grad():
-            tensor_lead = self._lead(batch.clean_class[rows], self.network(views.to(lead.device)))
-        batch.fooled[rows] = tensor_lead > batch.margin[rows]
-        batch.lag[rows] = (lead[rows] - tensor_lead).nan_to_num(0).clamp_min(0)
+        files = zip(batch.clean.sources, batch.point.renderings, strict=True)
+        views = torch.stack(list(self.spread(lambda file: file[0].canvas.tensor_view(file[1].pixels), files)))
+        return self._lead(batch.clean.top_class, self.network(views.to(self.network.device)))
 
-    def _keep(self, batch: Batch, improved: Tensor, logits: Tensor) -> None:
-        batch.best_seen = torch.where(per_image(improved), batch.seen, batch.best_seen)
-        batch.best_l2 = torch.where(improved, batch.l2, batch.best_l2)
-        batch.best_linf = torch.where(improved, batch.linf, batch.best_linf)
-        batch.best_class = torch.where(improved, logits.argmax(1), batch.best_class)
-        batch.best_prob = torch.where(improved, logits.softmax(1).amax(1), batch.best_prob)
-        for row in where_true(improved).tolist():
-            batch.best_renderings[row] = batch.renderings[row]
+
+def _note(faults: Tensor, happened: Tensor, fault: Fault) -> Tensor:
+    """An image keeps its first fault."""
+    return torch.where(happened & (faults == Fault.NONE), int(fault), faults)
+
+
+def _confidence(logits: Tensor) -> Tensor:
+    return logits.softmax(1).amax(1)
 
 
 def _without(logits: Tensor, classes: Tensor) -> Tensor:

@@ -120,14 +120,14 @@ class Pipeline:
         self._finished.put((pixels, self._codecs.submit(make, *arguments)))
 
     def _encode(self, outcome: Outcome) -> Finished:
-        task, figures = outcome.source.tag, outcome.figures
+        task, metrics = outcome.source.tag, outcome.metrics
         names = {
-            f"{when}_name": self._classifier.class_names[figures[f"{when}_class"]]
+            f"{when}_name": self._classifier.class_names[metrics[f"{when}_class"]]
             for when in ("clean", "adv")
-            if f"{when}_class" in figures
+            if f"{when}_class" in metrics
         }
         facts = {"status": outcome.status, "message": outcome.message, "label": outcome.source.label}
-        return Finished(task, make_row(input=task.path, **facts, **figures, **names), outcome.file())
+        return Finished(task, make_row(input=task.path, **facts, **metrics, **names), outcome.file())
 
 
 def _pixel_count(task: Task) -> int:

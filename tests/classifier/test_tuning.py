@@ -10,7 +10,7 @@ from torch import nn
 from deepfool_cli import attack, load_model
 from deepfool_cli.classifier import network
 from deepfool_cli.classifier import tuning as tuner
-from deepfool_cli.classifier.outputs import Logits, sample_image
+from deepfool_cli.classifier.outputs import Logits, made_up_image
 from deepfool_cli.classifier.tuned_layers import Convolution, PackedConvolution
 from deepfool_cli.classifier.tuning import tune
 from deepfool_cli.errors import UsageError
@@ -43,7 +43,7 @@ def test_a_tuned_convolution_matches_torch_both_ways(kind, seed):
 def test_real_weights_are_folded_and_the_original_is_untouched(name):
     classifier = load_model(name)
     before = {key: value.clone() for key, value in classifier.module.state_dict().items()}
-    tuning = tune(classifier.module, sample_image(classifier.preprocessing), half=False)
+    tuning = tune(classifier.module, made_up_image(classifier.preprocessing), half=False)
     assert tuning.traced
     assert not any("bn" in str(node.target) for node in tuning.module.module.graph.nodes)
     assert all(torch.equal(value, before[key]) for key, value in classifier.module.state_dict().items())
@@ -65,7 +65,7 @@ def test_half_precision_gradients_leave_the_verdicts_exact(monkeypatch, caplog):
 
 def test_weights_are_not_packed_when_memory_is_short(monkeypatch):
     def layer_kinds():
-        return {type(layer) for layer in tune(Logits(tiny(), SMALL), sample_image(SMALL), half=False).module.modules()}
+        return {type(layer) for layer in tune(Logits(tiny(), SMALL), made_up_image(SMALL), half=False).module.modules()}
 
     assert PackedConvolution in layer_kinds()
     monkeypatch.setattr(tuner, "memory", lambda: 100_000)
@@ -83,14 +83,14 @@ class ReadsBothSidesOfTheNorm(nn.Module):
 
 
 def test_a_norm_is_not_folded_into_an_output_that_others_read():
-    tuning = tune(Logits(seeded(ReadsBothSidesOfTheNorm()), SMALL), sample_image(SMALL), half=False)
+    tuning = tune(Logits(seeded(ReadsBothSidesOfTheNorm()), SMALL), made_up_image(SMALL), half=False)
     assert tuning.traced and tuning.logit_error < 1e-5
 
 
 def test_a_copy_that_disagrees_is_not_used():
     model = tiny()
     model.register_forward_hook(lambda module, inputs, logits: logits.flip(1))  # tracing loses this hook
-    assert not tune(Logits(model, SMALL), sample_image(SMALL), half=False).traced
+    assert not tune(Logits(model, SMALL), made_up_image(SMALL), half=False).traced
     result = attack(model, batch(5))
     assert model(result.images / 255).argmax(1).tolist() == result.adv_class.tolist()
 

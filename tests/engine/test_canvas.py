@@ -49,6 +49,6 @@ def test_the_perturbation_reaches_the_file_by_the_transposed_resize(canvas):
     area = pixels.shape[0] * pixels.shape[1] / np.prod(canvas.resized)
     expected = (file.detach() + (area * pulled_back).clamp(-9, 9)).clamp(0, 255).permute(1, 2, 0).numpy()
 
-    rendering = canvas.render(r, cap=9)
+    rendering = canvas.render(r, cap=torch.tensor(9.0))
     assert np.abs(rendering.pixels - expected).max() <= 0.501
     assert rendering.l2 == pytest.approx(np.linalg.norm(rendering.pixels.astype(float) - pixels))

@@ -20,6 +20,7 @@ from ...images import encode
 from ...images.decode import Picture, Pixels, read
 from ...images.preprocessing import Preprocessing
 from ...settings import Settings
+from .levels import written
 
 STRIP_VALUES = 1 << 17  # large pictures are handled in strips that stay in the cache
 
@@ -33,22 +34,22 @@ class Rendering:
     linf: float
 
 
-class Sample(NamedTuple):
+class PixelSubset(NamedTuple):
     """As many of a file's pixels as the model's input has, so that steps can be sized for a whole batch."""
 
     pixels: Pixels  # C x H x W
     rows: NDArray[np.float32]
     columns: NDArray[np.float32]
-    weight: float  # turns a sum over the sample into a change in logits
+    weight: float  # turns a sum over the subset into a change in logits
 
 
 @dataclass(frozen=True)
 class Axis:
     span: slice  # the file's rows, or columns, that reach the crop
-    lift: Tensor  # [span, crop]: the transposed resize, scaled so that grey levels stay grey levels
-    sample: NDArray[np.intp]
-    sample_lift: NDArray[np.float32]  # [crop, crop]: the sample's part of `lift`, padded with zeros
-    sample_weight: float
+    resize_transpose: Tensor  # [span, crop], scaled so that grey levels stay grey levels
+    subset: NDArray[np.intp]
+    subset_transpose: NDArray[np.float32]  # [crop, crop]: the subset's part of `resize_transpose`, padded with zeros
+    subset_weight: float
 
 
 @lru_cache(maxsize=32)
@@ -63,14 +64,20 @@ def axis(length: int, resized: int, start: int, crop: int, interpolation: str) -
         kernel = (1 - t).clamp_min(0)
     else:  # Keys' cubic with a = −0.5, as in Pillow
         kernel = torch.where(t < 1, (1.5 * t - 2.5) * t * t + 1, ((2.5 - 0.5 * t) * t - 4) * t + 2) * (t < 2)
-    lift = kernel * (scale / kernel.sum(0))
+    resize_transpose = kernel * (scale / kernel.sum(0))
 
-    count = min(crop, len(lift))
+    count = min(crop, len(resize_transpose))
     # One from each stretch, at a random place in it: a regular pattern could lock onto the kernel's.
-    edges = np.arange(count + 1) * len(lift) // count
+    edges = np.arange(count + 1) * len(resize_transpose) // count
     chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
-    sample_lift = np.pad(lift.numpy()[chosen], ((0, crop - count), (0, 0)))
-    return Axis(span, lift, np.pad(chosen, (0, crop - count)) + span.start, sample_lift, len(lift) / count / scale)
+    subset_transpose = np.pad(resize_transpose.numpy()[chosen], ((0, crop - count), (0, 0)))
+    return Axis(
+        span,
+        resize_transpose,
+        np.pad(chosen, (0, crop - count)) + span.start,
+        subset_transpose,
+        len(resize_transpose) / count / scale,
+    )
 
 
 class Canvas:
@@ -88,19 +95,22 @@ class Canvas:
         )
         self.strip_height = max(8, STRIP_VALUES // picture.pixels[0].size)
 
-    def sample(self) -> Sample:
+    def pixel_subset(self) -> PixelSubset:
         rows, columns = self.rows, self.columns
-        pixels = self.picture.pixels[rows.sample][:, columns.sample].transpose(2, 0, 1)
-        return Sample(pixels, rows.sample_lift, columns.sample_lift, rows.sample_weight * columns.sample_weight)
+        pixels = self.picture.pixels[rows.subset][:, columns.subset].transpose(2, 0, 1)
+        return PixelSubset(
+            pixels, rows.subset_transpose, columns.subset_transpose, rows.subset_weight * columns.subset_weight
+        )
 
-    def render(self, r: Tensor, cap: float) -> Rendering:
+    def render(self, r: Tensor, cap: Tensor) -> Rendering:
         pixels = self.picture.pixels.copy()
         region = torch.from_numpy(pixels)[self.rows.span, self.columns.span].flatten(1)
-        wide = (r @ self.columns.lift.T).permute(1, 2, 0).flatten(1)  # [crop height, span width * C]
-        for lift, strip in zip(self.rows.lift.split(self.strip_height), region.split(self.strip_height), strict=True):
-            if len(band := lift.any(0).nonzero()):  # the few rows of r that reach this strip
+        wide = (r @ self.columns.resize_transpose.T).permute(1, 2, 0).flatten(1)  # [crop height, span width * C]
+        strips = (whole.split(self.strip_height) for whole in (self.rows.resize_transpose, region))
+        for weights, strip in zip(*strips, strict=True):
+            if len(band := weights.any(0).nonzero()):  # the few rows of r that reach this strip
                 rows = slice(int(band[0]), int(band[-1]) + 1)
-                strip.copy_((lift[:, rows] @ wide[rows]).round_().clamp_(-cap, cap).add_(strip).clamp_(0, 255))
+                strip.copy_(written(strip, weights[:, rows] @ wide[rows], cap, on_grid=True))
         data = None
         if self.quality:
             data = encode.jpeg(Picture(pixels, self.picture.icc_profile), self.quality)

@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from ...images.decode import Picture
 from ...images.preprocessing import Preprocessing
 from ...settings import Settings
-from .canvas import Canvas, Sample
+from .canvas import Canvas, PixelSubset
 
 
 @dataclass(frozen=True)
 class Source:
     seen: NDArray[Any]  # H x W x C grey levels: the model's input before normalisation
     canvas: Canvas | None  # absent where the file will hold exactly what the model sees
-    sample: Sample
+    pixel_subset: PixelSubset
     icc_profile: bytes | None
     label: int | None
     tag: Any  # the caller's, to tell which outcome is whose
@@ -36,7 +36,7 @@ class Source:
         if settings.size == "model" or size == preprocessing.resized(*size) == preprocessing.crop:
             return cls.of_input(Picture(seen, picture.icc_profile), settings, label, tag)
         canvas = Canvas(picture, preprocessing, settings)
-        return cls(seen, canvas, canvas.sample(), picture.icc_profile, label, tag)
+        return cls(seen, canvas, canvas.pixel_subset(), picture.icc_profile, label, tag)
 
     @classmethod
     def of_input(cls, picture: Picture, settings: Settings, label: int | None, tag: Any) -> "Source":
@@ -46,8 +46,8 @@ class Source:
         canvas = None
         if settings.format == "jpeg":
             canvas = Canvas(picture, Preprocessing(size, size, "bilinear", (), ()), settings)
-        sample = Sample(seen.transpose(2, 0, 1), _identity(height), _identity(width), 1.0)
-        return cls(seen, canvas, sample, picture.icc_profile, label, tag)
+        subset = PixelSubset(seen.transpose(2, 0, 1), _identity(height), _identity(width), 1.0)
+        return cls(seen, canvas, subset, picture.icc_profile, label, tag)
 
 
 @cache

@@ -1,13 +1,16 @@
 """The default method: DeepFool with few gradients, and with steps that survive rounding."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from ...classifier.network import Probe
-from ..batch import Batch, pick
-from ..step_size import LinearModel
+from ..batch import Batch
+from ..rows import Rows, pick
+from ..step_size import StepSizer
 from .boundary import nearest_boundary
-from .stage import Stage
+from .stage import Stage, Step
 
 RIVAL_SLACK = 1.1  # on the first step, rivals estimated within 10% of the nearest get a true gradient
 # The share of r that each early step keeps. The first gradient is the noisiest guide, so it is let fade.
@@ -24,31 +27,38 @@ TENSOR_ROUTE_LAG = 0.07
 CAP_ROOM = 1.5  # under L∞, later steps leave room for this many gaps, or they would have to turn every sign
 
 
-class Fast(Stage):
-    def finished(self, batch: Batch) -> Tensor:
-        return batch.fooled | (batch.iterations >= self.settings.max_iter)
+@dataclass(frozen=True)
+class Approach(Rows):
+    overshoot_logits: Tensor  # how far past the boundary the last step aimed; 0 before the first
+    last_gap: Tensor
 
-    def step(self, batch: Batch, probe: Probe) -> None:
-        first = batch.iterations == 0
+
+class Fast(Stage[Approach]):
+    def start(self, batch: Batch) -> Approach:
+        return Approach(*batch.point.cap.new_zeros(2, len(batch)))
+
+    def done(self, batch: Batch, state: Approach) -> Tensor:
+        return batch.verdict.fooled | (batch.cost.iterations >= self.settings.max_iter)
+
+    def step(self, batch: Batch, state: Approach, probe: Probe) -> tuple[Step, Approach]:
+        first = batch.cost.iterations == 0
         first_slack = torch.inf if probe.network.head is None else RIVAL_SLACK
-        w, gap = nearest_boundary(batch, probe, self.settings, slack=torch.where(first, first_slack, 1.0))
-        gap = gap.clamp_min(0)
-        batch.push, batch.last_gap = self._overshoot(batch, gap), gap
-        wanted = torch.where(first, gap, gap * (1 + CURVATURE)) + batch.push
+        rival, w, slopes = nearest_boundary(batch, probe, self.norm, slack=torch.where(first, first_slack, 1.0))
+        gap = pick(batch.verdict.gaps, rival).clamp_min(0)
+        overshoot = self._overshoot(batch, state, rival, gap)
+        gain = torch.where(first, gap, gap * (1 + CURVATURE)) + overshoot
 
-        model = LinearModel(batch, w, self.settings)
-        if self.settings.norm == "inf":
-            cap = model.least_cap(torch.where(first, wanted, wanted * CAP_ROOM))
-            batch.cap = torch.where(first, cap, cap.maximum(batch.cap))
-        keep = gap.new_tensor(KEEP)[batch.iterations.clamp_max(len(KEEP) - 1)]
-        batch.r = model.advance(wanted, keep)
-        batch.iterations += 1
+        sizer = StepSizer(batch, w, self.settings.on_grid)
+        cap = self.norm.cap(sizer, torch.where(first, gain, gain * CAP_ROOM))
+        cap = torch.where(first, cap, cap.maximum(batch.point.cap))
+        keep = gap.new_tensor(KEEP)[batch.cost.iterations.clamp_max(len(KEEP) - 1)]
+        return Step(sizer.step(gain, keep, cap), cap, slopes), Approach(overshoot, gap)
 
-    def _overshoot(self, batch: Batch, gap: Tensor) -> Tensor:
+    def _overshoot(self, batch: Batch, state: Approach, rival: Tensor, gap: Tensor) -> Tensor:
         """How many logits past the boundary to aim."""
-        clean_gap = pick(batch.clean_gaps, batch.rival)
-        at_first = ((self.settings.overshoot + TENSOR_ROUTE_LAG * batch.resized) * clean_gap).maximum(2 * batch.margin)
-        factor = torch.where(batch.push < LARGE_OVERSHOOT * clean_gap, ESCALATION, GENTLE_ESCALATION)
-        raised = batch.push * (JPEG_ESCALATION if self.settings.format == "jpeg" else factor)
-        later = torch.where(gap > STALLED * batch.last_gap, raised, batch.push)
-        return torch.where(batch.stage_steps == 0, at_first, later)
+        clean_gap, last = pick(batch.rivals.clean_gaps, rival), state.overshoot_logits
+        share = self.settings.overshoot + TENSOR_ROUTE_LAG * batch.clean.resized
+        at_first = (share * clean_gap).maximum(2 * batch.clean.tolerance)
+        factor = torch.where(last < LARGE_OVERSHOOT * clean_gap, ESCALATION, GENTLE_ESCALATION)
+        raised = last * (JPEG_ESCALATION if self.settings.format == "jpeg" else factor)
+        return torch.where(last == 0, at_first, torch.where(gap > STALLED * state.last_gap, raised, last))

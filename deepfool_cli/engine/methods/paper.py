@@ -1,44 +1,57 @@
 """DeepFool as published (Moosavi-Dezfooli, Fawzi and Frossard, CVPR 2016), in its authors' Python form."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from ...classifier.network import Probe
-from ..batch import Batch, per_image
-from .boundary import nearest_boundary
-from .stage import Stage
+from ..batch import Batch
+from ..rows import Rows, per_image
+from .stage import Stage, Step
 
 STEP_PADDING = 1e-4 * 255  # the authors lengthen each step by 1e-4 of the pixel range
 
 
-class Paper(Stage):
-    """Until the class changes: linearise every rival's boundary, and step onto the nearest."""
+class Paper(Stage[Rows]):
+    """Algorithm 2. Until the class changes: linearise every rival's boundary, and step onto the nearest."""
 
     in_floats = True
 
-    def finished(self, batch: Batch) -> Tensor:
-        return batch.fooled | (batch.iterations >= self.settings.max_iter)
+    def start(self, batch: Batch) -> Rows:
+        return Rows()
 
-    def step(self, batch: Batch, probe: Probe) -> None:
-        # Algorithm 2: w = ∇f_k − ∇f_c and m = f_c − f_k, for the k with the least |m| / ‖w‖.
-        w, m = nearest_boundary(batch, probe, self.settings, slack=torch.inf)
-        if self.settings.norm == "2":
-            length = w.flatten(1).norm(dim=1)
-            direction = w / per_image(length)
-        else:
-            length = w.flatten(1).abs().sum(1)
-            direction = w.sign()
-        r = per_image(m.abs() / length + STEP_PADDING) * direction
-        batch.r = batch.r + (1 + self.settings.overshoot) * r
-        batch.iterations += 1
+    def done(self, batch: Batch, state: Rows) -> Tensor:
+        return batch.verdict.fooled | (batch.cost.iterations >= self.settings.max_iter)
+
+    def step(self, batch: Batch, state: Rows, probe: Probe) -> tuple[Step, Rows]:
+        nearest, w = torch.full_like(batch.point.cap, torch.inf), torch.zeros_like(batch.point.r)
+        slopes = []
+        for k, f_k in zip(batch.rivals.classes.T, batch.verdict.gaps.T, strict=True):  # f'_k = f_k − f_c
+            w_k = probe.gap_gradient(k, batch.verdict.leader)  # w'_k = ∇f_k − ∇f_c
+            slopes.append(self.norm.dual(w_k).nan_to_num(0, 0))
+            distance = f_k.abs() / slopes[-1]
+            nearer = distance < nearest  # l = argmin |f'_k| / ‖w'_k‖
+            nearest, w = torch.where(nearer, distance, nearest), torch.where(per_image(nearer), w_k, w)
+        r_i = per_image(nearest + STEP_PADDING) * self.norm.direction(w)
+        r = batch.point.r + (1 + self.settings.overshoot) * r_i
+        return Step(r, batch.point.cap, torch.stack(slopes, 1)), state
 
 
-class OntoGrid(Stage):
+@dataclass(frozen=True)
+class Rounded(Rows):
+    yet: Tensor
+
+
+class OntoGrid(Stage[Rounded]):
     """Round the paper's result into the file and look at it. `Fast` then wins back what rounding lost."""
 
-    def finished(self, batch: Batch) -> Tensor:
-        return batch.stage_steps > 0
+    def start(self, batch: Batch) -> Rounded:
+        return Rounded(torch.zeros_like(batch.verdict.fooled))
 
-    def step(self, batch: Batch, probe: Probe) -> None:
-        if self.settings.norm == "inf":
-            batch.cap = batch.r.flatten(1).abs().amax(1)
+    def done(self, batch: Batch, state: Rounded) -> Tensor:
+        return state.yet
+
+    def step(self, batch: Batch, state: Rounded, probe: Probe) -> tuple[Step, Rounded]:
+        cap = self.norm.of(batch.point.r) if self.settings.norm == "inf" else batch.point.cap
+        return Step(batch.point.r, cap), Rounded(~state.yet)

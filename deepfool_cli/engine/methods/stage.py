@@ -1,25 +1,44 @@
-"""What the loop needs from a method. Each image passes through a list of stages, at its own pace."""
+"""What the loop needs from a method."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from ...classifier.network import Probe
 from ...settings import Settings
 from ..batch import Batch
+from ..norms import NORMS
+from ..rows import Rows
+
+State = TypeVar("State", bound=Rows)
 
 
-@dataclass(frozen=True)
-class Stage(ABC):
-    settings: Settings
+class Step(NamedTuple):
+    """Where each image goes next. One whose `r` is not finite has no way to step, and is given up."""
+
+    r: Tensor
+    cap: Tensor  # the most that one value may change
+    slopes: Tensor | None = None  # the rivals', if the step measured any
+
+
+class Stage(ABC, Generic[State]):
+    """The loop carries a stage's state from round to round, and nothing else reads it."""
+
     in_floats: ClassVar[bool] = False  # works on the model's unrounded input, whatever the file will be
+    iterates: ClassVar[bool] = True  # its steps along a gradient count as DeepFool iterations
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.norm = settings, NORMS[settings.norm]
 
     @abstractmethod
-    def finished(self, batch: Batch) -> Tensor:
-        """Which images this stage is done with, given the verdict on their current point."""
+    def start(self, batch: Batch) -> State:
+        """The state of images that have just entered this stage."""
 
     @abstractmethod
-    def step(self, batch: Batch, probe: Probe) -> None:
-        """Move each image's `r`, and its `cap` under L∞."""
+    def done(self, batch: Batch, state: State) -> Tensor:
+        """Which images go on to the next stage, given the verdict on their current point."""
+
+    @abstractmethod
+    def step(self, batch: Batch, state: State, probe: Probe) -> tuple[Step, State]:
+        """`probe` gives gradients at the current point."""

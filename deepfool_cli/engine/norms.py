@@ -1,0 +1,79 @@
+"""All that differs between minimising L2 and minimising L∞. Tensors have one row an image."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from .batch import Point
+from .rows import per_image
+from .step_size import NO_CAP, StepSizer
+
+
+class Norm(ABC):
+    order: float
+
+    def of(self, r: Tensor) -> Tensor:
+        return r.flatten(1).norm(self.order, dim=1)
+
+    @abstractmethod
+    def dual(self, w: Tensor) -> Tensor:
+        """The slope along the gradient w: the most logits that a step of norm 1 can gain."""
+
+    @abstractmethod
+    def direction(self, w: Tensor) -> Tensor:
+        """That step."""
+
+    @abstractmethod
+    def cap(self, sizer: StepSizer, gain: Tensor) -> Tensor:
+        """The bound on each value that the least perturbation with this gain keeps to."""
+
+    @abstractmethod
+    def size(self, point: Point, on_grid: bool) -> Tensor:
+        """One number by which to measure progress."""
+
+    @abstractmethod
+    def smaller(self, point: Point, other: Point) -> Tensor: ...
+
+
+class L2(Norm):
+    order = 2
+
+    def dual(self, w: Tensor) -> Tensor:
+        return self.of(w)
+
+    def direction(self, w: Tensor) -> Tensor:
+        return w / per_image(self.of(w))
+
+    def cap(self, sizer: StepSizer, gain: Tensor) -> Tensor:
+        return torch.full_like(gain, NO_CAP)
+
+    def size(self, point: Point, on_grid: bool) -> Tensor:
+        return point.l2
+
+    def smaller(self, point: Point, other: Point) -> Tensor:
+        return point.l2 < other.l2
+
+
+class Linf(Norm):
+    """On the grid, L∞ moves in whole levels. Changing fewer values is the progress in between."""
+
+    order = torch.inf
+
+    def dual(self, w: Tensor) -> Tensor:
+        return w.flatten(1).abs().sum(1)
+
+    def direction(self, w: Tensor) -> Tensor:
+        return w.sign()
+
+    def cap(self, sizer: StepSizer, gain: Tensor) -> Tensor:
+        return sizer.least_cap(gain)
+
+    def size(self, point: Point, on_grid: bool) -> Tensor:
+        return point.linf + point.l2 / point.r[0].numel() ** 0.5 if on_grid else point.linf
+
+    def smaller(self, point: Point, other: Point) -> Tensor:
+        return (point.linf < other.linf) | ((point.linf == other.linf) & (point.l2 < other.l2))
+
+
+NORMS: dict[str, Norm] = {"2": L2(), "inf": Linf()}

@@ -1,0 +1,62 @@
+"""Records that hold one row for each image, and can be split and joined as images come and go."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Each field is a tensor or a list with one entry an image, another `Rows`, or None."""
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        """The images at the ascending indices `rows`."""
+
+        def taken(value: Any) -> Any:
+            if value is None or (isinstance(value, Tensor | list) and len(value) == len(rows)):
+                return value
+            if isinstance(value, list):
+                return [value[row] for row in rows.tolist()]
+            return value[rows] if isinstance(value, Rows) else value.index_select(0, rows)
+
+        return type(self)(*map(taken, vars(self).values()))
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        def joined(*values: Any) -> Any:
+            if isinstance(values[0], list):
+                return [item for value in values for item in value]
+            if isinstance(values[0], Rows):
+                return values[0].join(values)
+            return None if values[0] is None else torch.cat(values)
+
+        return parts[0] if len(parts) == 1 else type(parts[0])(*map(joined, *(vars(part).values() for part in parts)))
+
+    def where(self, mask: Tensor, other: Self) -> Self:
+        """Our rows where `mask` is true, and `other`'s elsewhere."""
+
+        def chosen(ours: Any, theirs: Any) -> Any:
+            if isinstance(ours, list):
+                return [a if keep else b for keep, a, b in zip(mask.tolist(), ours, theirs, strict=True)]
+            if isinstance(ours, Rows):
+                return ours.where(mask, theirs)
+            return torch.where(mask.view(-1, *[1] * (ours.ndim - 1)), ours, theirs)
+
+        return type(self)(*map(chosen, vars(self).values(), vars(other).values()))
+
+
+def per_image(values: Tensor) -> Tensor:
+    """[N] -> [N, 1, 1, 1]"""
+    return values.view(-1, 1, 1, 1)
+
+
+def pick(values: Tensor, columns: Tensor) -> Tensor:
+    """values[n, columns[n]] for each n"""
+    return values.gather(1, columns[:, None])[:, 0]
+
+
+def where_true(mask: Tensor) -> Tensor:
+    return mask.nonzero()[:, 0]

@@ -29,6 +29,10 @@ class Norm(ABC):
         """The bound on each value that the least perturbation with this gain keeps to."""
 
     @abstractmethod
+    def cap_of(self, r: Tensor) -> Tensor:
+        """The bound that r already keeps to."""
+
+    @abstractmethod
     def size(self, point: Point, on_grid: bool) -> Tensor:
         """One number by which to measure progress."""
 
@@ -47,6 +51,9 @@ class L2(Norm):
 
     def cap(self, sizer: StepSizer, gain: Tensor) -> Tensor:
         return torch.full_like(gain, NO_CAP)
+
+    def cap_of(self, r: Tensor) -> Tensor:
+        return r.new_full((len(r),), NO_CAP)
 
     def size(self, point: Point, on_grid: bool) -> Tensor:
         return point.l2
@@ -68,6 +75,9 @@ class Linf(Norm):
 
     def cap(self, sizer: StepSizer, gain: Tensor) -> Tensor:
         return sizer.least_cap(gain)
+
+    def cap_of(self, r: Tensor) -> Tensor:
+        return self.of(r)
 
     def size(self, point: Point, on_grid: bool) -> Tensor:
         return point.linf + point.l2 / point.r[0].numel() ** 0.5 if on_grid else point.linf

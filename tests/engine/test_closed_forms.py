@@ -101,3 +101,9 @@ def test_one_level_moves_change_no_more_values_than_needed():
     result = attack(model, torch.full((1, 3, 64, 64), 128, dtype=torch.uint8), norm="inf")
     assert result.success.all()
     assert 101 <= (result.images != 128).sum() <= 1000
+
+
+def test_refining_the_papers_linf_result_starts_from_its_size():
+    x, weight, bias = problem(5, 2)
+    result = attack(affine(weight, bias), x, method="paper", norm="inf", format="npy", overshoot=0.5, refine=6)
+    assert (result.linf <= 1.2 * distances(x, weight, bias, 1).amin(1) + 1e-4).all()

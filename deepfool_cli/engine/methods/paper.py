@@ -35,7 +35,7 @@ class Paper(Stage[Rows]):
             nearest, w = torch.where(nearer, distance, nearest), torch.where(per_image(nearer), w_k, w)
         r_i = per_image(nearest + STEP_PADDING) * self.norm.direction(w)
         r = batch.point.r + (1 + self.settings.overshoot) * r_i
-        return Step(r, batch.point.cap, torch.stack(slopes, 1)), state
+        return Step(r, self.norm.cap_of(r), torch.stack(slopes, 1)), state
 
 
 @dataclass(frozen=True)
@@ -53,5 +53,4 @@ class OntoGrid(Stage[Rounded]):
         return state.yet
 
     def step(self, batch: Batch, state: Rounded, probe: Probe) -> tuple[Step, Rounded]:
-        cap = self.norm.of(batch.point.r) if self.settings.norm == "inf" else batch.point.cap
-        return Step(batch.point.r, cap), Rounded(~state.yet)
+        return Step(batch.point.r, batch.point.cap), Rounded(~state.yet)

@@ -10,13 +10,14 @@ import torch
 from deepfool_cli.images.find import walk
 from deepfool_cli.machine import cores
 
-from . import attacks, process
+from . import attacks, hardened, process
 
 SUITES = {
     suite.__name__: suite
     for suite in (
         *(attacks.foolbox, attacks.refine, attacks.floats, attacks.linf, attacks.options, attacks.share),
         *(attacks.mnist, attacks.rho, process.startup, process.scale, process.large, process.page),
+        hardened.hardened,
     )
 }
 
@@ -32,6 +33,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if gpu else "cpu")
     parser.add_argument("--peer-batch", type=int, nargs="+", default=(32, 64, 128) if gpu else (1, 2, 8))
     parser.add_argument("--mnist", type=Path, help="a folder with mnist_test.npz and lenet.safetensors")
+    parser.add_argument("--hardened", type=Path, help="a folder of cards and their images; see docs/development.md")
     arguments = parser.parse_args()
 
     paths = list(walk(os.path.abspath(arguments.photos))) if os.path.isdir(arguments.photos) else []
@@ -39,6 +41,8 @@ def main() -> None:
         parser.error(f"no photos in {arguments.photos}")
     if {"mnist", "rho"} & set(arguments.suites) and not arguments.mnist:
         parser.error("the mnist and rho suites need --mnist")
+    if "hardened" in arguments.suites and not arguments.hardened:
+        parser.error("the hardened suite needs --hardened")
     count = min(arguments.count or len(paths), len(paths))
     arguments.paths = [paths[index * len(paths) // count] for index in range(count)]
 

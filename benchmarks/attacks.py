@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import deepfool_cli
-from deepfool_cli.classifier import network
+from deepfool_cli.classifier import network, probe
 from deepfool_cli.run.job import Job
 
 from . import peers
@@ -136,7 +136,7 @@ def share(arguments: Namespace) -> None:
 
     with (
         patch.object(network.Network, "__call__", timed(network.Network.__call__)),
-        patch.object(network.Probe, "gradient", timed(network.Probe.gradient)),
+        patch.object(probe.Probe, "gradient", timed(probe.Probe.gradient)),
         patch.object(Job, "_work", autospec=True, side_effect=_counting_cpu(Job._work, total := [])),
     ):
         for size in ("model", "original"):

@@ -129,7 +129,8 @@ class Contest:
     def _score(self, name: str, adversarials: Tensor, seconds: float, gradients: float, order: float) -> Score:
         norms = (adversarials - self.crops / 255).flatten(1).norm(order, dim=1)
         holds = float((self.answers(peers.rounded(adversarials)) != self.classes).float().mean())
-        return Score(name, len(norms) / seconds, gradients, norms.where(norms > 0, torch.nan), holds)
+        fooled = self.answers(adversarials) != self.classes
+        return Score(name, len(norms) / seconds, gradients, norms.where(fooled, torch.nan), holds)
 
 
 def _holds(verifier: Verifier, row: dict[str, Any]) -> bool:

@@ -53,8 +53,13 @@ def ddn_float(model: nn.Module, images: Tensor, classes: Tensor) -> Tensor:
     return _adv_lib().ddn(model, images, classes, steps=100, levels=None)
 
 
-def fmn(model: nn.Module, images: Tensor, classes: Tensor) -> Tensor:
-    return _adv_lib().fmn(model, images, classes, norm=2, steps=100)
+def fmn(model: nn.Module, images: Tensor, classes: Tensor, norm: float = 2, steps: int = 100) -> Tensor:
+    """Under L∞ with its authors' step size for that norm."""
+    return _adv_lib().fmn(model, images, classes, norm=norm, steps=steps, α_init=1 if norm == 2 else 10)
+
+
+def fab(model: nn.Module, images: Tensor, classes: Tensor, norm: float) -> Tensor:
+    return _adv_lib().fab(model, images, classes, norm=norm, n_iter=100)
 
 
 def sdf(model: nn.Module, images: Tensor, classes: Tensor) -> Tensor:

@@ -34,8 +34,8 @@ class Logits(nn.Module):
         for name, values in (("mean", preprocessing.mean), ("std", preprocessing.std)):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1))
 
-        self._fixed_batch_size: int | None = getattr(module, "fixed_batch_size", None)
-        image = made_up_image(preprocessing).to(device).repeat(self._fixed_batch_size or 1, 1, 1, 1)
+        self.fixed_batch_size: int | None = getattr(module, "fixed_batch_size", None)
+        image = made_up_image(preprocessing).to(device).repeat(self.fixed_batch_size or 1, 1, 1, 1)
         try:
             with torch.no_grad(), _LastSquash() as squash:
                 scores = self._scores(image)
@@ -49,7 +49,7 @@ class Logits(nn.Module):
         self._gives_probabilities = bool(scores.min() >= 0 and abs(scores[0].sum() - 1) < 1e-5)
 
     def forward(self, images: Tensor) -> Tensor:
-        if (size := self._fixed_batch_size) is None:
+        if (size := self.fixed_batch_size) is None:
             return self._logits(images)
         padded = torch.cat([images, images.new_zeros(-len(images) % size, *images.shape[1:])])
         return torch.cat([self._logits(part) for part in padded.split(size)])[: len(images)]
@@ -63,7 +63,7 @@ class Logits(nn.Module):
         else:
             scores = self._scores(images)
             if self._gives_probabilities and scores.shape[1] > 1:
-                scores = scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
+                scores = (scores + torch.finfo(scores.dtype).tiny).log()
         return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
 
     def _scores(self, images: Tensor) -> Tensor:

@@ -29,6 +29,7 @@ class Clean(Rows):
 
     sources: list[Source]
     x: Tensor  # [N, C, H, W]: what the model sees of the source
+    activations: Tensor  # [N, layers, units]: see `Probe`
     pixel_subsets: PixelSubsets | None  # None where every file holds exactly the model's input
     resized: Tensor  # the model sees the file through a resize
     top_class: Tensor
@@ -38,11 +39,18 @@ class Clean(Rows):
 
 @dataclass(frozen=True)
 class Rivals(Rows):
-    """The classes that may take over, each [N, K]. From `Judge.meet`; a step hands back the slopes it measured."""
+    """The classes that may take over, each [N, K]. Written once, by `Judge.meet`."""
 
     classes: Tensor
     clean_gaps: Tensor
-    slopes: Tensor  # the dual norm of each gap's gradient, as last measured or estimated
+
+
+@dataclass(frozen=True)
+class Survey(Rows):
+    """What the gradients have shown of the model around this image. A step may hand back a new one."""
+
+    slopes: Tensor  # [N, K]: the dual norm of each gap's gradient, as last measured or estimated
+    hard: Tensor  # the model has proved far from linear
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,7 @@ class Verdict(Rows):
 
     leader: Tensor  # the class that the rivals must beat
     gaps: Tensor  # [N, K]: the logits that each rival lacks
+    lead: Tensor  # how far past the boundary the logits are
     fooled: Tensor
     tensor_route_gap: Tensor  # how far the tensor route was behind the Pillow route when last checked
     fault: Tensor
@@ -76,6 +85,7 @@ class Best(Rows):
     point: Point  # of infinite size until there is one
     top_class: Tensor  # and -1
     probability: Tensor
+    lead: Tensor
 
     @property
     def found(self) -> Tensor:
@@ -94,6 +104,7 @@ class Cost(Rows):
 class Batch(Rows):
     clean: Clean
     rivals: Rivals
+    survey: Survey
     point: Point
     verdict: Verdict
     best: Best

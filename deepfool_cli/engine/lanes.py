@@ -29,6 +29,7 @@ class Lanes:
             # work stays in cache, and no backward pass carries an image that is already fooled.
             alone = kind == "cpu" and network.input_values > SMALL_INPUT_VALUES
             batch_size = 1 if alone else min(MOST_BATCH_SIZE, max(1, BATCH_VALUES[kind] // network.input_values))
+        batch_size = min(batch_size, network.fixed_batch_size or batch_size)
         if batch_size > 1 and not network.takes_batches():
             batch_size = 1
         # Batches of one give the same results whichever lane takes which image. Larger ones would not.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..classifier.network import Probe
+from ..classifier.probe import Probe
 from ..errors import UsageError
 from .batch import Batch, Cost, Fault
 from .files.render import render
@@ -95,13 +95,13 @@ def _look(groups: list[Group], newcomers: list[Source], judge: Judge) -> tuple[B
     if newcomers:
         x = stacked([source.seen for source in newcomers], judge.network.device).permute(0, 3, 1, 2).contiguous()
         seen.append(x)
-    probe = judge.network.probe(torch.cat(seen))
+    probe = Probe.at(judge.network, torch.cat(seen))
     held, parts = len(probe.logits) - len(newcomers), []
     if groups:
         batch, stuck = Batch.join([group.batch for group in groups]), torch.cat([group.stuck for group in groups])
         parts.append(judge(batch, probe.logits[:held], stuck))
     if newcomers:
-        parts.append(judge.meet(newcomers, x, probe.logits[held:]))
+        parts.append(judge.meet(newcomers, x, probe.logits[held:], probe.activations[held:]))
     return Batch.join(parts), probe
 
 
@@ -114,5 +114,4 @@ def _step(stage: Stage[Any], batch: Batch, state: Rows, probe: Probe, judge: Jud
     point = render(batch.clean, r, cap, on_grid, on_grid == judge.settings.on_grid, judge.spread)
     gradients = probe.gradients_taken
     cost = Cost(batch.cost.iterations + (gradients > 0) * stage.iterates, batch.cost.gradients + gradients)
-    rivals = batch.rivals if step.slopes is None else replace(batch.rivals, slopes=step.slopes)
-    return Group(replace(batch, point=point, rivals=rivals, cost=cost), state, stuck)
+    return Group(replace(batch, point=point, survey=step.survey or batch.survey, cost=cost), state, stuck)

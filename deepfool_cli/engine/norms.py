@@ -25,12 +25,16 @@ class Norm(ABC):
         """That step."""
 
     @abstractmethod
-    def cap(self, sizer: StepSizer, gain: Tensor) -> Tensor:
+    def least_cap(self, sizer: StepSizer, gain: Tensor) -> Tensor:
         """The bound on each value that the least perturbation with this gain keeps to."""
 
     @abstractmethod
     def cap_of(self, r: Tensor) -> Tensor:
         """The bound that r already keeps to."""
+
+    @abstractmethod
+    def step(self, sizer: StepSizer, gain: Tensor, keep: Tensor, cap: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+        """The new r and its cap: `keep` times the old r, plus a step with this gain, cut back to `radius`."""
 
     @abstractmethod
     def size(self, point: Point, on_grid: bool) -> Tensor:
@@ -49,11 +53,15 @@ class L2(Norm):
     def direction(self, w: Tensor) -> Tensor:
         return w / per_image(self.of(w))
 
-    def cap(self, sizer: StepSizer, gain: Tensor) -> Tensor:
+    def least_cap(self, sizer: StepSizer, gain: Tensor) -> Tensor:
         return torch.full_like(gain, NO_CAP)
 
     def cap_of(self, r: Tensor) -> Tensor:
         return r.new_full((len(r),), NO_CAP)
+
+    def step(self, sizer: StepSizer, gain: Tensor, keep: Tensor, cap: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+        r = sizer.step(sizer.w, gain, keep, cap)
+        return r * per_image((radius / self.of(r)).clamp_max(1)), self.cap_of(r)
 
     def size(self, point: Point, on_grid: bool) -> Tensor:
         return point.l2
@@ -73,11 +81,17 @@ class Linf(Norm):
     def direction(self, w: Tensor) -> Tensor:
         return w.sign()
 
-    def cap(self, sizer: StepSizer, gain: Tensor) -> Tensor:
+    def least_cap(self, sizer: StepSizer, gain: Tensor) -> Tensor:
         return sizer.least_cap(gain)
 
     def cap_of(self, r: Tensor) -> Tensor:
         return self.of(r)
+
+    def step(self, sizer: StepSizer, gain: Tensor, keep: Tensor, cap: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+        cap = cap.minimum(radius)
+        # At one level, all that is left to shrink is how many values change. And a resize would blur the signs.
+        largest_first = ((cap <= 1) & sizer.on_grid) | sizer.resized
+        return sizer.step(torch.where(per_image(largest_first), sizer.w, sizer.w.sign()), gain, keep, cap), cap
 
     def size(self, point: Point, on_grid: bool) -> Tensor:
         return point.linf + point.l2 / point.r[0].numel() ** 0.5 if on_grid else point.linf

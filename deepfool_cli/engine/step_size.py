@@ -5,11 +5,10 @@ keeps growing unrounded, and each step is lengthened until round(r) closes the g
 steady gradients cross the rounding threshold first, which is where a grey level buys the most.
 """
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
+from . import noise
 from .batch import Batch
 from .files import levels
 from .rows import per_image
@@ -27,17 +26,22 @@ class StepSizer:
     """
 
     def __init__(self, batch: Batch, w: Tensor, on_grid: bool) -> None:
-        self._subsets, self._r, self._w, self._on_grid = batch.clean.pixel_subsets, batch.point.r, w, on_grid
+        self._subsets, self._r, self.w, self.on_grid = batch.clean.pixel_subsets, batch.point.r, w, on_grid
+        self._x, self.resized = batch.clean.x, batch.clean.resized
         self._source = batch.clean.x if self._subsets is None else self._subsets.pixels
         self._file_w, self._file_r = self._into_file(w), self._into_file(self._r)
         self.gain_so_far = self._gain(self._file_r.clone(), self._bounds(batch.point.cap), on_grid)
 
-    def step(self, gain: Tensor, keep: Tensor, cap: Tensor) -> Tensor:
-        """keep r + t w, for the least t that has this gain."""
+    def step(self, heading: Tensor, gain: Tensor, keep: Tensor, cap: Tensor) -> Tensor:
+        """clip(keep r + t heading), for the least t that has this gain."""
         # Equal gradients would all cross the threshold together, and change far more values than needed.
-        step = self._w * (_dither(self._w.shape[1:], self._w.device) if self._on_grid else 1)
-        t = self._least(self._file_r * per_image(keep), self._into_file(step), cap, gain, self._on_grid)
-        return torch.addcmul(self._r * per_image(keep), step, per_image(t))
+        step = heading * (1 + DITHER * noise.uniform(heading.shape[1:], heading.device)) if self.on_grid else heading
+        t = self._least(self._file_r * per_image(keep), self._into_file(step), cap, gain, self.on_grid)
+        r = torch.addcmul(self._r * per_image(keep), step, per_image(t))
+        # What is clipped off is dropped, or it would take many steps to unwind. A resize blurs r on its way
+        # into the file, so there r and the file's bounds are not alike.
+        clipped = r.clamp(*levels.bounds(self._x, per_image(cap), self.on_grid))
+        return torch.where(per_image(self.resized), r, clipped)
 
     def least_cap(self, gain: Tensor) -> Tensor:
         """The least L∞ bound within which some perturbation has this gain."""
@@ -73,13 +77,7 @@ class StepSizer:
         return (self._file_w * r).sum((1, 2, 3)) * (1.0 if self._subsets is None else self._subsets.weight)
 
     def _bounds(self, cap: Tensor) -> tuple[Tensor, Tensor]:
-        return levels.bounds(self._source, per_image(cap), self._on_grid)
+        return levels.bounds(self._source, per_image(cap), self.on_grid)
 
     def _into_file(self, values: Tensor) -> Tensor:
         return values if self._subsets is None else self._subsets.carry(values)
-
-
-@cache
-def _dither(shape: torch.Size, device: torch.device) -> Tensor:
-    noise = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
-    return (1 + DITHER * (2 * noise - 1)).to(device)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..classifier.network import Network
 from ..settings import Settings
-from .batch import Batch, Best, Clean, Cost, Fault, Point, Rivals, Verdict
+from .batch import Batch, Best, Clean, Cost, Fault, Point, Rivals, Survey, Verdict
 from .files.render import Spread
 from .files.source import Source
 from .files.subset import PixelSubsets
@@ -23,7 +23,7 @@ class Judge:
     target: int | None
     spread: Spread
 
-    def meet(self, sources: list[Source], x: Tensor, logits: Tensor) -> Batch:
+    def meet(self, sources: list[Source], x: Tensor, logits: Tensor, activations: Tensor) -> Batch:
         """New images, from their clean logits."""
         top_class, zero = logits.argmax(1), logits.new_zeros(len(x))
         no, count = zero.bool(), zero.long()
@@ -31,7 +31,9 @@ class Judge:
         if self.settings.size == "original":
             subsets = PixelSubsets.of([source.pixel_subset for source in sources], x.device)
         resized = no.new_tensor([bool(source.canvas and source.canvas.resizes) for source in sources])
-        clean = Clean(sources, x, subsets, resized, top_class, _confidence(logits), self.network.tolerance(logits))
+        clean = Clean(
+            sources, x, activations, subsets, resized, top_class, _confidence(logits), self.network.tolerance(logits)
+        )
 
         classes = self._rival_classes(top_class, logits)
         leader, gaps = self._gaps(top_class, classes, logits, zero)
@@ -43,10 +45,11 @@ class Judge:
         point = Point(torch.zeros_like(x), zero + NO_CAP, x, [None] * len(x), zero, zero, no)
         return Batch(
             clean,
-            Rivals(classes, gaps, self._estimated_slopes(top_class, classes)),
+            Rivals(classes, gaps),
+            Survey(self._estimated_slopes(top_class, classes), no),
             point,
-            Verdict(leader, gaps, no, zero, fault),
-            Best(replace(point, l2=zero + torch.inf, linf=zero + torch.inf), count - 1, zero),
+            Verdict(leader, gaps, -gaps.amin(1), no, zero, fault),
+            Best(replace(point, l2=zero + torch.inf, linf=zero + torch.inf), count - 1, zero, zero),
             Cost(count, count),
         )
 
@@ -66,10 +69,10 @@ class Judge:
             fooled = fooled.index_put((rows,), tensor_lead > clean.tolerance[rows])
             route_gap = route_gap.index_put((rows,), (lead[rows] - tensor_lead).nan_to_num(0).clamp_min(0))
         if (improved := improved & fooled).any():
-            best = Best(point, logits.argmax(1), _confidence(logits)).where(improved, best)
+            best = Best(point, logits.argmax(1), _confidence(logits), lead - route_gap).where(improved, best)
 
         leader, gaps = self._gaps(clean.top_class, batch.rivals.classes, logits, route_gap)
-        return replace(batch, verdict=Verdict(leader, gaps, fooled, route_gap, fault), best=best)
+        return replace(batch, verdict=Verdict(leader, gaps, lead - route_gap, fooled, route_gap, fault), best=best)
 
     def _rival_classes(self, top_class: Tensor, logits: Tensor) -> Tensor:
         if self.target is not None:

@@ -3,17 +3,11 @@
 from typing import Any
 
 from ...settings import Settings
-from .fast import Fast
-from .fgsm import Fgsm
-from .paper import OntoGrid, Paper
-from .refine import Refine
+from . import fast, fgsm, paper, refine
 from .stage import Stage
+
+METHODS = {"fast": fast.stages, "paper": paper.stages, "fgsm": fgsm.stages}
 
 
 def plan(settings: Settings) -> list[Stage[Any]]:
-    methods: dict[str, list[type[Stage[Any]]]] = {
-        "fast": [Fast],
-        "paper": [Paper, OntoGrid, Fast] if settings.on_grid else [Paper],
-        "fgsm": [Fgsm],
-    }
-    return [stage(settings) for stage in methods[settings.method] + ([Refine] if settings.refine else [])]
+    return METHODS[settings.method](settings) + refine.stages(settings)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...classifier.network import Probe
+from ...classifier.probe import Probe
 from ..batch import Batch
 from ..norms import Norm
 from ..rows import pick, where_true
+from .gradient import gap_gradient
 
 
 class Boundary(NamedTuple):
@@ -17,10 +18,10 @@ class Boundary(NamedTuple):
     slopes: Tensor  # of all the rivals, with what the search measured
 
 
-def nearest_boundary(batch: Batch, probe: Probe, norm: Norm, slack: Tensor) -> Boundary:
+def nearest_boundary(batch: Batch, probe: Probe, norm: Norm, slack: Tensor, widths: Tensor) -> Boundary:
     """A rival's distance is estimated as gap / slope. True gradients are taken in that order, for as long as
     the estimate is within `slack` times the first."""
-    reach, slopes = batch.verdict.gaps.abs() + batch.clean.tolerance[:, None], batch.rivals.slopes
+    reach, slopes = batch.verdict.gaps.abs() + batch.clean.tolerance[:, None], batch.survey.slopes
     estimates, order = (reach / slopes).sort(dim=1, stable=True)
     worth_a_gradient = (estimates < slack[:, None] * estimates[:, :1]) | slack[:, None].isinf()
 
@@ -33,7 +34,7 @@ def nearest_boundary(batch: Batch, probe: Probe, norm: Norm, slack: Tensor) -> B
             break
         rows, probe = rows[wanted], probe[wanted]
         column = columns[rows]
-        gradient = probe.gap_gradient(batch.rivals.classes[rows, column], batch.verdict.leader[rows])
+        gradient = gap_gradient(probe, batch.rivals.classes[rows, column], batch.verdict.leader[rows], widths[rows])
         slope = norm.dual(gradient)
         if rank == 0:  # bring the other estimates to the scale of this measurement
             scale = slope / pick(slopes, column)

@@ -1,64 +1,109 @@
-"""The default method: DeepFool with few gradients, and with steps that survive rounding."""
+"""The default method: reach the boundary in few gradients, and go on only where the model proves far from linear."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...classifier.network import Probe
-from ..batch import Batch
+from ...classifier.probe import Probe
+from ...settings import Settings
+from ..batch import Batch, Survey
+from ..norms import L2
 from ..rows import Rows, pick
 from ..step_size import StepSizer
 from .boundary import nearest_boundary
-from .stage import Stage, Step
+from .gradient import widths
+from .refine import Refine
+from .shorten import LANDING, ROUGH, Shorten
+from .stage import Stage, Step, is_far
 
 RIVAL_SLACK = 1.1  # on the first step, rivals estimated within 10% of the nearest get a true gradient
 # The share of r that each early step keeps. The first gradient is the noisiest guide, so it is let fade.
 KEEP = (1.0, 0.7, 0.85, 1.0)
 CURVATURE = 0.15  # later steps gain about this much less than their gradient promises
 STALLED = 0.6  # a step that leaves this share of the gap open raises the overshoot ...
-ESCALATION = 1.5  # ... by this factor,
-LARGE_OVERSHOOT = 0.1  # or, once it is this share of the clean gap, ...
-GENTLE_ESCALATION = 1.1  # ... by this one: on a rough model, long steps lead nowhere
-JPEG_ESCALATION = 2  # JPEG swallows short steps whole, above all when the source was coded the same way
+ESCALATION = 2  # ... by this factor
 # A resized file must fool two resizes that round differently. The one that gives no gradients trails by about
 # this share of the gap, and aiming for it at once saves a step.
 TENSOR_ROUTE_LAG = 0.07
 CAP_ROOM = 1.5  # under L∞, later steps leave room for this many gaps, or they would have to turn every sign
+FIRST_RADIUS = 2.5 * 255  # the trust region is the size of an even change with this L2 norm ...
+GROWTH = 1.6  # ... or this multiple of r, whichever is larger
+LOOK_AHEAD = 0.3  # see gradient.widths
+ALIGNED = 0.5  # an image is hard once the cosine between r and a gradient is less
+SURPRISE, FAR_SURPRISE = 0.05, 0.01  # a point this share of the clean gap past its aim is shortened
+SETTLING_GRADIENTS = 24
+
+
+def stages(settings: Settings) -> list[Stage[Any]]:
+    def overshot(batch: Batch) -> Tensor:
+        clean_gap = pick(batch.rivals.clean_gaps, batch.verdict.gaps.argmin(1))
+        surprise = torch.where(is_far(batch.point.r), FAR_SURPRISE, SURPRISE) * clean_gap
+        return batch.best.lead > _first_overshoot(settings, batch, clean_gap) + surprise
+
+    def hard(batch: Batch) -> Tensor:
+        return batch.survey.hard
+
+    return [
+        Approach(settings),
+        Shorten(settings, ROUGH, overshot),
+        Refine(settings, SETTLING_GRADIENTS, hard, thorough=False),
+        Shorten(settings, LANDING, hard),
+    ]
 
 
 @dataclass(frozen=True)
-class Approach(Rows):
+class Aim(Rows):
     overshoot_logits: Tensor  # how far past the boundary the last step aimed; 0 before the first
     last_gap: Tensor
 
 
-class Fast(Stage[Approach]):
-    def start(self, batch: Batch) -> Approach:
-        return Approach(*batch.point.cap.new_zeros(2, len(batch)))
+class Approach(Stage[Aim]):
+    """DeepFool steps within a trust region, until the model is fooled."""
 
-    def done(self, batch: Batch, state: Approach) -> Tensor:
+    def start(self, batch: Batch) -> Aim:
+        return Aim(*batch.point.cap.new_zeros(2, len(batch)))
+
+    def done(self, batch: Batch, state: Aim) -> Tensor:
         return batch.verdict.fooled | (batch.cost.iterations >= self.settings.max_iter)
 
-    def step(self, batch: Batch, state: Approach, probe: Probe) -> tuple[Step, Approach]:
+    def step(self, batch: Batch, state: Aim, probe: Probe) -> tuple[Step, Aim]:
         first = batch.cost.iterations == 0
-        first_slack = torch.inf if probe.network.head is None else RIVAL_SLACK
-        rival, w, slopes = nearest_boundary(batch, probe, self.norm, slack=torch.where(first, first_slack, 1.0))
+        slack = torch.where(first, torch.inf if probe.network.head is None else RIVAL_SLACK, 1.0)
+        tau = widths(batch.clean, probe, torch.full_like(slack, LOOK_AHEAD))
+        rival, w, slopes = nearest_boundary(batch, probe, self.norm, slack, tau)
         gap = pick(batch.verdict.gaps, rival).clamp_min(0)
         overshoot = self._overshoot(batch, state, rival, gap)
         gain = torch.where(first, gap, gap * (1 + CURVATURE)) + overshoot
 
         sizer = StepSizer(batch, w, self.settings.on_grid)
-        cap = self.norm.cap(sizer, torch.where(first, gain, gain * CAP_ROOM))
+        cap = self.norm.least_cap(sizer, torch.where(first, gain, gain * CAP_ROOM))
         cap = torch.where(first, cap, cap.maximum(batch.point.cap))
         keep = gap.new_tensor(KEEP)[batch.cost.iterations.clamp_max(len(KEEP) - 1)]
-        return Step(sizer.step(gain, keep, cap), cap, slopes), Approach(overshoot, gap)
+        r, cap = self.norm.step(sizer, gain, keep, cap, self._radius(batch))
+        hard = batch.survey.hard | (~first & (self._has_turned(batch.point.r, w) | is_far(r)))
+        return Step(r, cap, Survey(slopes, hard)), Aim(overshoot, gap)
 
-    def _overshoot(self, batch: Batch, state: Approach, rival: Tensor, gap: Tensor) -> Tensor:
+    def _radius(self, batch: Batch) -> Tensor:
+        values = batch.point.r[0].numel()
+        first = FIRST_RADIUS * values ** (1 / self.norm.order - 1 / 2)
+        return (GROWTH * self.norm.of(batch.point.r)).clamp_min(first)
+
+    def _has_turned(self, r: Tensor, w: Tensor) -> Tensor:
+        """On a linear model, r stays along the gradient or along its steepest direction."""
+        best_possible = torch.minimum(L2().of(r) * L2().of(w), self.norm.of(r) * self.norm.dual(w))
+        return (r * w).sum((1, 2, 3)) < ALIGNED * best_possible
+
+    def _overshoot(self, batch: Batch, state: Aim, rival: Tensor, gap: Tensor) -> Tensor:
         """How many logits past the boundary to aim."""
-        clean_gap, last = pick(batch.rivals.clean_gaps, rival), state.overshoot_logits
-        share = self.settings.overshoot + TENSOR_ROUTE_LAG * batch.clean.resized
-        at_first = (share * clean_gap).maximum(2 * batch.clean.tolerance)
-        factor = torch.where(last < LARGE_OVERSHOOT * clean_gap, ESCALATION, GENTLE_ESCALATION)
-        raised = last * (JPEG_ESCALATION if self.settings.format == "jpeg" else factor)
-        return torch.where(last == 0, at_first, torch.where(gap > STALLED * state.last_gap, raised, last))
+        last, first = (
+            state.overshoot_logits,
+            _first_overshoot(self.settings, batch, pick(batch.rivals.clean_gaps, rival)),
+        )
+        return torch.where(last == 0, first, torch.where(gap > STALLED * state.last_gap, ESCALATION * last, last))
+
+
+def _first_overshoot(settings: Settings, batch: Batch, clean_gap: Tensor) -> Tensor:
+    share = settings.overshoot + TENSOR_ROUTE_LAG * batch.clean.resized
+    return (share * clean_gap).maximum(2 * batch.clean.tolerance)

@@ -1,12 +1,14 @@
 """The paper's baseline: one step of ε along the sign of the loss's gradient, with the least ε that fools."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ...classifier.network import Probe
+from ...classifier.probe import Probe
+from ...settings import Settings
 from ..batch import Batch
 from ..norms import Linf
 from ..rows import Rows, per_image, where_true
@@ -16,6 +18,10 @@ from .stage import Stage, Step
 GROWTH = 1.5
 FLOAT_TOLERANCE = 1e-3
 SATURATING = 1e20  # r is so long that the cap alone sets each value: clip(r, ±ε) = ε sign(w)
+
+
+def stages(settings: Settings) -> list[Stage[Any]]:
+    return [Fgsm(settings)]
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,23 @@
 """DeepFool as published (Moosavi-Dezfooli, Fawzi and Frossard, CVPR 2016), in its authors' Python form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...classifier.network import Probe
+from ...classifier.probe import Probe
+from ...settings import Settings
 from ..batch import Batch
 from ..rows import Rows, per_image
+from .fast import Approach
 from .stage import Stage, Step
 
 STEP_PADDING = 1e-4 * 255  # the authors lengthen each step by 1e-4 of the pixel range
+
+
+def stages(settings: Settings) -> list[Stage[Any]]:
+    return [Paper(settings), OntoGrid(settings), Approach(settings)] if settings.on_grid else [Paper(settings)]
 
 
 class Paper(Stage[Rows]):
@@ -35,7 +42,7 @@ class Paper(Stage[Rows]):
             nearest, w = torch.where(nearer, distance, nearest), torch.where(per_image(nearer), w_k, w)
         r_i = per_image(nearest + STEP_PADDING) * self.norm.direction(w)
         r = batch.point.r + (1 + self.settings.overshoot) * r_i
-        return Step(r, self.norm.cap_of(r), torch.stack(slopes, 1)), state
+        return Step(r, self.norm.cap_of(r), replace(batch.survey, slopes=torch.stack(slopes, 1))), state
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class Rounded(Rows):
 
 
 class OntoGrid(Stage[Rounded]):
-    """Round the paper's result into the file and look at it. `Fast` then wins back what rounding lost."""
+    """Round the paper's result into the file and look at it. `Approach` then wins back what rounding lost."""
 
     def start(self, batch: Batch) -> Rounded:
         return Rounded(torch.zeros_like(batch.verdict.fooled))

@@ -1,103 +1,150 @@
 """Shrinking a perturbation that already fools the model.
 
-The least perturbation is parallel to the boundary's normal. Each step lets a share of r fade and goes back to
-the boundary along the newest gradient, so r becomes a running average of normals. The share falls as progress
-slows. When it is spent, the next plausible rival gets a descent. The loop keeps the smallest point that fooled.
+At the least perturbation, r is parallel to the boundary's normal. Each step of a descent is
+
+    r ← clip((1 − α) r + t w)
+
+where w is the newest gradient and t takes the point back to the boundary, so r becomes a running average of
+normals. A descent starts hot, with a large α and a widely smoothed w, and cools as its progress slows. Then the
+next plausible rival gets a descent. The judge keeps the smallest point that fooled the model.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ...classifier.network import Probe
+from ...classifier.probe import Probe
+from ...settings import Settings
 from ..batch import Batch
 from ..rows import Rows, pick
 from ..step_size import StepSizer
-from .stage import Stage, Step
+from .gradient import gap_gradient, widths
+from .shorten import LANDING, Shorten
+from .stage import Stage, Step, is_far
 
-FIRST_FADE = 0.75
-FADE_PER_STEP_LEFT = 0.08  # a large fade takes several steps to recover from
-LAST_FADE_ON_GRID = 0.25  # smaller fades barely change the rounded image
-LAST_FADE_IN_FLOATS = 0.05
-LANDING_ROOM = 8  # a descent that has not yet ended on the fooling side may go this much lower
-# For a budget of 20 gradients. A larger one slows the pace in proportion.
-PROGRESS = 0.005  # the share by which a step must shrink r ...
-DECAY, STALL_DECAY = 0.77, 0.4  # ... for the fade to fall by the first factor rather than the second
-REACH, REACH_PER_GRADIENT = 1.05, 1 / 75  # rivals are tried up to this many times the nearest one's distance
-SETTLING_STEPS = 3  # before these, a descent's size says little
-HOPELESS = 1.05  # a settled descent this far above the best is dropped
+# Each from cold to hot. In between, they change geometrically.
+FORGET_RATE = (0.2, 0.6)  # α
+LOOK_AHEAD = (0.1, 1.5)  # see gradient.widths
+PROGRESS = 0.01  # a step that shrinks r by this share ...
+COOLING, STALL_COOLING = 0.1, 0.25  # ... cools by the first amount rather than the second, at a pace of 1
+SETTLING_STEPS, HOPELESS = 4, 1.1  # after these steps, a descent this far above the best size is dropped
+REVISIT = 1.3  # each descent that a rival has had multiplies its estimated distance by this
+RADIUS = 1.5  # the trust region, as a multiple of the best r
 CAP_ROOM = 1.01  # under L∞, a bound with no room would have to turn every sign
+FAR_PACE = 0.4
+FAR_REACH = 0.2
+
+
+def stages(settings: Settings) -> list[Stage[Any]]:
+    """For `--refine`."""
+
+    def fooled(batch: Batch) -> Tensor:
+        return batch.best.found
+
+    if not settings.refine:
+        return []
+    return [Refine(settings, settings.refine, fooled, thorough=True), Shorten(settings, LANDING, fooled)]
 
 
 @dataclass(frozen=True)
 class Descent(Rows):
-    rival: Tensor
-    tried: Tensor
+    rival: Tensor  # a column of `Rivals`
     steps: Tensor
-    descent_steps: Tensor
-    forget_rate: Tensor
-    overshoot_logits: Tensor
-    gain: Tensor
+    heat: Tensor  # from 1 down to 0
+    overshoot_logits: Tensor  # how far past the boundary the last step aimed
     least_size: Tensor
 
+    @classmethod
+    def towards(cls, rival: Tensor) -> "Descent":
+        zero = torch.zeros_like(rival, dtype=torch.float32)
+        return cls(rival, zero.long(), zero + 1, zero, zero + torch.inf)
 
-class Refine(Stage[Descent]):
+
+@dataclass(frozen=True)
+class Refinement(Rows):
+    descent: Descent
+    visits: Tensor  # [N, K]: the descents that each rival has had
+    last_gradient: Tensor  # the image's count of gradients at which the budget is spent
+    pace: Tensor  # of the cooling
+    reach: Tensor  # rivals are tried up to this many times the nearest one's estimated distance
+
+
+class Refine(Stage[Refinement]):
+    """Spends up to `budget` gradients on each image that it `applies` to."""
+
     iterates = False
 
-    def start(self, batch: Batch) -> Descent:
-        gaps, count = batch.verdict.gaps, torch.zeros_like(batch.cost.gradients)
-        return Descent(gaps.argmin(1), torch.zeros_like(gaps).bool(), count, count, *gaps.new_zeros(4, len(batch)))
+    def __init__(self, settings: Settings, budget: int, applies: Callable[[Batch], Tensor], thorough: bool) -> None:
+        super().__init__(settings)
+        self._budget, self._applies, self._thorough = budget, applies, thorough
 
-    def done(self, batch: Batch, state: Descent) -> Tensor:
-        out_of_ideas = self._review(batch, state)[2] & self._prospects(batch, state).amin(1).isinf()
-        return ~batch.best.found | (state.steps >= self.settings.refine) | out_of_ideas
+    def start(self, batch: Batch) -> Refinement:
+        gaps, far = batch.verdict.gaps, is_far(batch.best.point.r)
+        budget = self._budget * (batch.best.found & self._applies(batch))
+        # Gradients at the clean image say least about a boundary that is far from it.
+        pace, reach = torch.where(far, FAR_PACE, 1.0), torch.where(far, 1 + FAR_REACH, 0.0)
+        if self._thorough:
+            pace = torch.full_like(pace, FAR_PACE * min(1, 20 / self._budget) ** 0.5)
+            reach = 1.1 + self._budget / torch.where(far | batch.survey.hard, 75, 200)
+        rival = gaps.argmin(1)
+        return Refinement(
+            Descent.towards(rival), one_hot(rival, gaps.shape[1]), batch.cost.gradients + budget, pace, reach
+        )
 
-    def step(self, batch: Batch, state: Descent, probe: Probe) -> tuple[Step, Descent]:
-        low, fade, over = self._review(batch, state)
-        entering = state.steps == 0
-        starting = entering | over
-        rival = torch.where(over, self._prospects(batch, state).argmin(1), state.rival)
-        tried = state.tried | one_hot(rival, state.tried.shape[1]).bool()
-        descent_steps = torch.where(starting, 0, state.descent_steps) + 1
-        affordable = FADE_PER_STEP_LEFT * (self.settings.refine - state.steps)
-        fade = torch.where(over, 1, torch.where(entering, FIRST_FADE, fade).minimum(affordable))
+    def done(self, batch: Batch, state: Refinement) -> Tensor:
+        if (spent := batch.cost.gradients >= state.last_gradient).all():
+            return spent
+        return spent | (self._review(batch, state)[1] & self._prospects(batch, state).amin(1).isinf())
 
-        w = probe.gap_gradient(pick(batch.rivals.classes, rival), batch.verdict.leader)
-        gap = pick(batch.verdict.gaps, rival) + 1.5 * batch.clean.tolerance
+    def step(self, batch: Batch, state: Refinement, probe: Probe) -> tuple[Step, Refinement]:
+        gaps = batch.verdict.gaps
+        descent, over = self._review(batch, state)
+        # Whichever rival has won is the nearest in this direction.
+        descent = replace(descent, rival=torch.where(batch.verdict.fooled, gaps.argmin(1), descent.rival))
+        descent = Descent.towards(self._prospects(batch, state).argmin(1)).where(over, descent)
+        visits = state.visits + one_hot(descent.rival, gaps.shape[1]) * over[:, None]
+        heat = descent.heat.minimum((state.last_gradient - batch.cost.gradients - 1) * STALL_COOLING)  # end cold
+        alpha = torch.where(over, 1, _at(heat, *FORGET_RATE))
+
+        tau = widths(batch.clean, probe, _at(heat, *LOOK_AHEAD))
+        w = gap_gradient(probe, pick(batch.rivals.classes, descent.rival), batch.verdict.leader, tau)
+        gap = pick(gaps, descent.rival) + 1.5 * batch.clean.tolerance
+        # A gradient's length can be wrong, so the step towards the boundary is at most α ‖r‖.
+        limit = alpha * self.norm.of(batch.point.seen - batch.clean.x) * self.norm.dual(w)
         # The boundary curves away, so aim beyond it by as much as the last step fell short.
-        shortfall = (gap + state.overshoot_logits).clamp_min(0) * fade / state.forget_rate
-        landing = (descent_steps > SETTLING_STEPS) | (~starting & (fade == affordable))
-        overshoot = torch.where(landing, shortfall, 0)
-        gain = gap + overshoot
+        overshoot = (gap + descent.overshoot_logits).clamp_min(0).minimum(limit / 2) * (descent.steps > 0)
+        gain = (gap + overshoot).clamp(-limit, torch.where(over, torch.inf, limit))
 
         sizer = StepSizer(batch, w, self.settings.on_grid)
-        cap = self.norm.cap(sizer, gain)
-        cap = torch.lerp(batch.point.cap, cap, fade).maximum(cap * CAP_ROOM)
-        low = torch.where(starting, torch.inf, low)
-        state = Descent(rival, tried, state.steps + 1, descent_steps, fade, overshoot, sizer.gain_so_far + gain, low)
-        return Step(sizer.step(gain, 1 - fade, cap), cap), state
+        cap = self.norm.least_cap(sizer, gain)
+        cap = torch.lerp(batch.point.cap, cap, torch.where(over, 1, alpha / 2)).maximum(cap * CAP_ROOM)
+        r, cap = self.norm.step(sizer, gain, 1 - alpha, cap, RADIUS * self.norm.of(batch.best.point.r))
+        descent = replace(descent, steps=descent.steps + 1, heat=heat, overshoot_logits=overshoot)
+        return Step(r, cap), replace(state, descent=descent, visits=visits)
 
-    def _review(self, batch: Batch, state: Descent) -> tuple[Tensor, Tensor, Tensor]:
-        """The descent's lowest size so far, its next fade, and whether it is over."""
+    def _review(self, batch: Batch, state: Refinement) -> tuple[Descent, Tensor]:
+        """The descent, cooled by how its last step went, and whether it is over."""
+        descent, on_grid = state.descent, self.settings.on_grid
+        clean_gap, gap = pick(batch.rivals.clean_gaps, descent.rival), pick(batch.verdict.gaps, descent.rival)
         # The size that this direction would have on the boundary itself.
-        stretch = 1 + pick(batch.verdict.gaps, state.rival) / state.gain.abs().maximum(batch.clean.tolerance)
-        size = self.norm.size(batch.point, self.settings.on_grid) * stretch.clamp_min(0.5)
-        best = self.norm.size(batch.best.point, self.settings.on_grid)
-        low = size.minimum(state.least_size)
+        size = self.norm.size(batch.point, on_grid) * (clean_gap / (clean_gap - gap).clamp_min(1e-30)).clamp(0.5, 4)
+        progressing = size < descent.least_size * (1 - PROGRESS * state.pace)
+        heat = descent.heat - torch.where(progressing, COOLING, STALL_COOLING) * state.pace * (descent.steps > 0)
+        least = size.minimum(descent.least_size)
+        hopeless = (descent.steps >= SETTLING_STEPS) & (least > HOPELESS * self.norm.size(batch.best.point, on_grid))
+        return replace(descent, heat=heat, least_size=least), hopeless | (heat < 0)
 
-        pace = min(1, 20 / self.settings.refine)
-        progressing = size < state.least_size * (1 - PROGRESS * pace)
-        fade = (state.forget_rate * torch.where(progressing, DECAY, STALL_DECAY) ** pace).clamp_max(FIRST_FADE)
-        hopeless = (state.descent_steps >= SETTLING_STEPS) & (low > HOPELESS * best)
-        landed = best <= low * 1.005
-        last_fade = LAST_FADE_ON_GRID if self.settings.on_grid else LAST_FADE_IN_FLOATS
-        spent = fade < torch.where(landed, last_fade, last_fade / LANDING_ROOM)
-        return low, fade, (state.steps > 0) & (hopeless | spent)
+    def _prospects(self, batch: Batch, state: Refinement) -> Tensor:
+        """Each rival's estimated distance, or infinity where it is too far to be worth a descent."""
+        distances = (batch.rivals.clean_gaps + batch.clean.tolerance[:, None]) / batch.survey.slopes
+        limit = distances.amin(1, keepdim=True) * state.reach[:, None]
+        distances = distances * REVISIT**state.visits
+        return distances.masked_fill(~(distances <= limit), torch.inf)
 
-    def _prospects(self, batch: Batch, state: Descent) -> Tensor:
-        """Each untried rival's estimated distance, or infinity where it is too far to be worth a descent."""
-        distances = (batch.rivals.clean_gaps + batch.clean.tolerance[:, None]) / batch.rivals.slopes
-        limit = distances.amin(1, keepdim=True) * (REACH + REACH_PER_GRADIENT * self.settings.refine)
-        return distances.masked_fill(state.tried | (distances > limit), torch.inf)
+
+def _at(heat: Tensor, cold: float, hot: float) -> Tensor:
+    return cold * (hot / cold) ** heat

@@ -5,9 +5,9 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from ...classifier.network import Probe
+from ...classifier.probe import Probe
 from ...settings import Settings
-from ..batch import Batch
+from ..batch import Batch, Survey
 from ..norms import NORMS
 from ..rows import Rows
 
@@ -19,7 +19,12 @@ class Step(NamedTuple):
 
     r: Tensor
     cap: Tensor  # the most that one value may change
-    slopes: Tensor | None = None  # the rivals', if the step measured any
+    survey: Survey | None = None  # if the step measured something new
+
+
+def is_far(r: Tensor) -> Tensor:
+    """Whether r is over a grey level RMS, as on hardened models. Most photos fall to a fifth of that."""
+    return r.square().mean((1, 2, 3)) > 1
 
 
 class Stage(ABC, Generic[State]):

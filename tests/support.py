@@ -47,6 +47,17 @@ def rough():
     return model
 
 
+class Wrapped(nn.Module):
+    """A model between two functions."""
+
+    def __init__(self, model, before=torch.clone, after=torch.clone):
+        super().__init__()
+        self.model, self.before, self.after = model, before, after
+
+    def forward(self, x):
+        return self.after(self.model(self.before(x)))
+
+
 def affine(weight, bias):
     layer = nn.Linear(weight.shape[1], len(weight))
     layer.weight.data, layer.bias.data = weight, bias

@@ -54,7 +54,7 @@ def test_on_a_rough_model_the_overshoot_does_not_run_away():
 
 def test_batch_size_changes_neither_statuses_nor_sizes():
     alone, *together = (attack(tiny(), batch(40), batch_size=size) for size in (1, 7, 32))
-    assert len(set(alone.iterations.tolist())) > 1
+    assert len(set(alone.gradients.tolist())) > 1
     for result in together:
         assert result.status == alone.status
         assert result.l2.tolist() == pytest.approx(alone.l2.tolist(), rel=0.03)
@@ -115,7 +115,7 @@ class Faulty(nn.Module):
         return logits.masked_fill(brightness > 0.9, torch.nan)
 
 
-@pytest.mark.parametrize("method", ["fast", "paper", "fgsm"])
+@pytest.mark.parametrize("method", ["paper", "fgsm"])
 def test_nan_logits_and_zero_gradients_spoil_only_their_own_image(method):
     x = batch(4)
     x[1], x[2] = 255, 0
@@ -123,6 +123,20 @@ def test_nan_logits_and_zero_gradients_spoil_only_their_own_image(method):
     assert result.status == ("fooled", "error", "error", "fooled")
     assert "NaN" in result.messages[1] and "gradient is zero" in result.messages[2]
     assert result.l2[1:3].isnan().all() and result.clean_class[1:3].tolist() == [-1, 4]
+
+
+def test_fast_gets_off_a_flat_region_and_nan_logits_spoil_only_their_own_image():
+    x = batch(4)
+    x[1], x[2] = 255, 0
+    result = attack(Faulty(), x)
+    assert result.status == ("fooled", "error", "fooled", "fooled")
+    assert Faulty()(result.images / 255)[2].argmax() == result.adv_class[2] != 4
+
+
+def test_a_model_with_no_gradient_anywhere_is_an_error_after_several_attempts():
+    result = attack(affine(torch.zeros(2, 768), torch.tensor([1.0, 0])), batch(2))
+    assert result.status == ("error", "error") and "gradient is zero" in result.messages[0]
+    assert result.gradients.tolist() == [5, 5]
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "paper"}, {"norm": "inf", "refine": 3}, {"format": "npy"}])

@@ -14,7 +14,7 @@ from ..rows import Rows, pick
 from ..step_size import StepSizer
 from .boundary import nearest_boundary
 from .gradient import widths
-from .refine import Refine
+from .refine import Effort, Refine
 from .shorten import LANDING, ROUGH, Shorten
 from .stage import Stage, Step, is_far
 
@@ -42,14 +42,17 @@ def stages(settings: Settings) -> list[Stage[Any]]:
         surprise = torch.where(is_far(batch.point.r), FAR_SURPRISE, SURPRISE) * clean_gap
         return batch.best.lead > _first_overshoot(settings, batch, clean_gap) + surprise
 
-    def hard(batch: Batch) -> Tensor:
-        return batch.survey.hard
+    def settling(batch: Batch) -> Effort:
+        # Gradients at the clean image say least about a boundary that is far from it, so there the descent
+        # cools slowly, and close rivals get one too.
+        far, gradients = is_far(batch.best.point.r), SETTLING_GRADIENTS * (batch.best.found & batch.survey.hard)
+        return Effort(gradients, pace=torch.where(far, 0.4, 1.0), reach=torch.where(far, 1.2, 0.0))
 
     return [
         Approach(settings),
         Shorten(settings, ROUGH, overshot),
-        Refine(settings, SETTLING_GRADIENTS, hard, thorough=False),
-        Shorten(settings, LANDING, hard),
+        Refine(settings, settling),
+        Shorten(settings, LANDING, lambda batch: batch.survey.hard),
     ]
 
 

@@ -11,7 +11,7 @@ next plausible rival gets a descent. The judge keeps the smallest point that foo
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from ..rows import Rows, pick
 from ..step_size import StepSizer
 from .gradient import gap_gradient, widths
 from .shorten import LANDING, Shorten
-from .stage import Stage, Step, is_far
+from .stage import Stage, Step
 
 # Each from cold to hot. In between, they change geometrically.
 FORGET_RATE = (0.2, 0.6)  # α
@@ -35,19 +35,27 @@ SETTLING_STEPS, HOPELESS = 4, 1.1  # after these steps, a descent this far above
 REVISIT = 1.3  # each descent that a rival has had multiplies its estimated distance by this
 RADIUS = 1.5  # the trust region, as a multiple of the best r
 CAP_ROOM = 1.01  # under L∞, a bound with no room would have to turn every sign
-FAR_PACE = 0.4
-FAR_REACH = 0.2
+
+
+class Effort(NamedTuple):
+    """For each image."""
+
+    gradients: Tensor
+    pace: Tensor  # of the cooling
+    reach: Tensor  # rivals are tried up to this many times the nearest one's estimated distance
 
 
 def stages(settings: Settings) -> list[Stage[Any]]:
-    """For `--refine`."""
+    """For `--refine`. A larger budget cools more slowly and tries more rivals, up to what 100 gradients allow."""
+    scale = min(settings.refine, 100)
 
-    def fooled(batch: Batch) -> Tensor:
-        return batch.best.found
+    def effort(batch: Batch) -> Effort:
+        pace = torch.full_like(batch.point.cap, 0.4 * min(1, 20 / scale) ** 0.5)
+        # On a near-linear image the estimates are good, and fewer rivals are plausible.
+        reach = 1.1 + scale / torch.where(batch.survey.hard, 75, 200)
+        return Effort(settings.refine * batch.best.found, pace, reach)
 
-    if not settings.refine:
-        return []
-    return [Refine(settings, settings.refine, fooled, thorough=True), Shorten(settings, LANDING, fooled)]
+    return [Refine(settings, effort), Shorten(settings, LANDING, lambda batch: batch.best.found)] if scale else []
 
 
 @dataclass(frozen=True)
@@ -68,32 +76,22 @@ class Descent(Rows):
 class Refinement(Rows):
     descent: Descent
     visits: Tensor  # [N, K]: the descents that each rival has had
-    last_gradient: Tensor  # the image's count of gradients at which the budget is spent
-    pace: Tensor  # of the cooling
-    reach: Tensor  # rivals are tried up to this many times the nearest one's estimated distance
+    last_gradient: Tensor  # the image's count of gradients at which its budget is spent
+    pace: Tensor
+    reach: Tensor
 
 
 class Refine(Stage[Refinement]):
-    """Spends up to `budget` gradients on each image that it `applies` to."""
-
     iterates = False
 
-    def __init__(self, settings: Settings, budget: int, applies: Callable[[Batch], Tensor], thorough: bool) -> None:
+    def __init__(self, settings: Settings, effort: Callable[[Batch], Effort]) -> None:
         super().__init__(settings)
-        self._budget, self._applies, self._thorough = budget, applies, thorough
+        self._effort = effort
 
     def start(self, batch: Batch) -> Refinement:
-        gaps, far = batch.verdict.gaps, is_far(batch.best.point.r)
-        budget = self._budget * (batch.best.found & self._applies(batch))
-        # Gradients at the clean image say least about a boundary that is far from it.
-        pace, reach = torch.where(far, FAR_PACE, 1.0), torch.where(far, 1 + FAR_REACH, 0.0)
-        if self._thorough:
-            pace = torch.full_like(pace, FAR_PACE * min(1, 20 / self._budget) ** 0.5)
-            reach = 1.1 + self._budget / torch.where(far | batch.survey.hard, 75, 200)
-        rival = gaps.argmin(1)
-        return Refinement(
-            Descent.towards(rival), one_hot(rival, gaps.shape[1]), batch.cost.gradients + budget, pace, reach
-        )
+        gaps, (gradients, pace, reach) = batch.verdict.gaps, self._effort(batch)
+        descent = Descent.towards(gaps.argmin(1))
+        return Refinement(descent, one_hot(descent.rival, gaps.shape[1]), batch.cost.gradients + gradients, pace, reach)
 
     def done(self, batch: Batch, state: Refinement) -> Tensor:
         if (spent := batch.cost.gradients >= state.last_gradient).all():

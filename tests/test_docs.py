@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import skimage.data
-from support import ROOT, environment, rows
+from support import ROOT, batch, environment, rows, tiny
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -68,3 +68,15 @@ def test_a_wheel_holds_everything_that_the_main_job_and_the_page_need(workplace)
     for arguments in ("attack photos -o out --target n01440764", "report out --html page.html"):
         subprocess.run([sys.executable, "-m", "deepfool_cli", *arguments.split()], cwd=workplace, check=True)
     assert [row["adv_name"] for row in rows(workplace / "out")] == ["tench", "tench"]
+
+
+def test_the_development_pages_method_fools_a_model(monkeypatch):
+    from deepfool_cli import attack
+    from deepfool_cli.engine.methods import METHODS
+
+    (code,) = (text for language, _, text in blocks(ROOT / "docs/development.md") if language == "python")
+    exec(code, example := {"__name__": __name__})
+    monkeypatch.setitem(METHODS, "fast", example["stages"])
+    result = attack(tiny(), batch(6), norm="inf", batch_size=4)
+    assert result.success.all() and (255 * result.linf).round().le(result.iterations).all()
+    assert result.gradients.tolist() == result.iterations.tolist()

@@ -118,8 +118,11 @@ class Refine(Stage[Refinement]):
         gain = (gap + overshoot).clamp(-limit, torch.where(over, torch.inf, limit))
 
         sizer = StepSizer(batch, w, self.settings.on_grid)
-        cap = self.norm.least_cap(sizer, gain)
-        cap = torch.lerp(batch.point.cap, cap, torch.where(over, 1, alpha / 2)).maximum(cap * CAP_ROOM)
+        least = self.norm.least_cap(sizer, gain)
+        cap = torch.lerp(batch.point.cap, least, torch.where(over, 1, alpha / 2)).maximum(least * CAP_ROOM)
+        if self.settings.on_grid:  # only a whole level less than the best is a gain
+            lower = self.norm.cap_of(batch.best.point.seen - batch.clean.x) - 1
+            cap = torch.where(least <= lower, cap.minimum(lower), cap)
         r, cap = self.norm.step(sizer, gain, 1 - alpha, cap, RADIUS * self.norm.of(batch.best.point.r))
         descent = replace(descent, steps=descent.steps + 1, heat=heat, overshoot_logits=overshoot)
         return Step(r, cap), replace(state, descent=descent, visits=visits)

@@ -3,7 +3,7 @@ BIN := .venv/bin
 PHOTOS ?= demo/photos
 SUITES ?= foolbox refine
 
-.PHONY: demo test lint models bench figures
+.PHONY: demo test quick lint models bench figures
 
 demo: demo/photos
 	$(BIN)/deepfool attack demo/photos -o demo/out --overwrite -v
@@ -11,7 +11,12 @@ demo: demo/photos
 	$(BIN)/deepfool report demo/out --html demo/report.html
 
 test: .venv/dev.installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+# Under a minute: no outside data, and few real processes or real weights.
+quick: .venv/dev.installed
+	DEEPFOOL_TEST_DATA= $(BIN)/pytest -q -n 2 --dist worksteal tests/engine tests/images tests/run/test_labels.py \
+		tests/run/test_output_folder.py tests/test_api.py tests/test_machine.py $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

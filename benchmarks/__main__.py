@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from deepfool_cli.images.find import walk
+from deepfool_cli.images.find import Search
 from deepfool_cli.machine import cores
 
 from . import attacks, hardened, process
@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--hardened", type=Path, help="a folder of cards and their images; see docs/development.md")
     arguments = parser.parse_args()
 
-    paths = list(walk(os.path.abspath(arguments.photos))) if os.path.isdir(arguments.photos) else []
+    paths = list(Search().walk(os.path.abspath(arguments.photos))) if os.path.isdir(arguments.photos) else []
     if not paths:
         parser.error(f"no photos in {arguments.photos}")
     if {"mnist", "rho"} & set(arguments.suites) and not arguments.mnist:

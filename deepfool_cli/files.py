@@ -1,7 +1,24 @@
-"""Writing a file so that it appears whole or not at all."""
+"""Writing a file so that it appears whole or not at all, and telling whether one has changed."""
 
+import hashlib
 import os
 from pathlib import Path
+
+Stamp = list[int | None]
+
+
+def file_stamp(path: str | int) -> Stamp:
+    """Size and modification time, or two Nones."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return [None, None]
+    return [status.st_size, status.st_mtime_ns]
+
+
+def file_sha256(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_whole(path: str | Path, data: bytes, partial: str | None = None, sync: bool = True) -> None:

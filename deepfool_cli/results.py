@@ -7,13 +7,15 @@ import math
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, get_args
 
 from .errors import UsageError, reason, some_of
 from .settings import Settings, Status
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESULTS = "results.csv"
 MANIFEST = "run.json"
 
@@ -36,7 +38,12 @@ COLUMNS: dict[str, type] = {
     "label": int,
     "message": str,
     "linf_model": float,
+    "distance": float,
+    "searched": float,
+    "name": str,
+    "input_sha256": str,
 }
+FIRST_COLUMNS = list(COLUMNS)[:18]  # every format has these; the rest are empty where a file lacks them
 STATUSES: tuple[Status, ...] = get_args(Status)
 
 Row = dict[str, Any]  # every column, with None for a figure that does not exist
@@ -66,6 +73,14 @@ def csv_header() -> str:
 
 def csv_line(row: Row) -> str:
     return _line(_cell(column, row[column]) for column in COLUMNS)
+
+
+def parse_line(line: str) -> Row:
+    return _row(dict(zip(COLUMNS, next(csv.reader(io.StringIO(line, newline=""))), strict=False)))
+
+
+def _row(record: dict[str, str]) -> Row:
+    return {column: _value(column, record.get(column, "")) for column in COLUMNS}
 
 
 def _line(cells: Iterable[object]) -> str:
@@ -114,11 +129,43 @@ def read_manifest(folder: str) -> dict[str, Any]:
         raise
     except (ValueError, LookupError, TypeError) as error:
         raise UsageError(f"{path} is damaged, or was not written by deepfool") from error
-    return manifest
+    return manifest | {"format_version": FORMAT_VERSION} | ({"migrated_from": 1} if version == 1 else {})
+
+
+def manifest_bytes(manifest: dict[str, Any]) -> bytes:
+    return json.dumps(manifest, indent=2).encode() + b"\n"
+
+
+def is_run_folder(folder: str) -> bool:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        path = Path(folder, MANIFEST)
+        return path.is_file() and "deepfool" in json.loads(path.read_bytes())["versions"]
+    return False
+
+
+def model_title(manifest: dict[str, Any]) -> str:
+    """Published weights go by their name, and the user's own by their file and hash."""
+    model, settings = manifest["model"], manifest["settings"]
+    if not model.get("weights_sha256") or not (settings.get("weights") or settings["model"].lower().endswith(".toml")):
+        return model["name"]
+    architecture = re.sub(r":[A-Z0-9_]+_V\d\w*$", "", model["name"])
+    digest = (model.get("weights_file_sha256") or model["weights_sha256"])[:8]
+    return f"{architecture} with {os.path.basename(model.get('weights_file') or 'its own weights')} ({digest})"
+
+
+def preprocessing_title(manifest: dict[str, Any]) -> str:
+    steps = manifest["model"]["preprocessing"]
+    resize, crop = (
+        size if isinstance(size, int) else "{} x {}".format(*size) for size in (steps["resize"], steps["crop"])
+    )
+    return f"resize {resize} ({steps['interpolation']}), crop {crop}, mean {steps['mean']}, std {steps['std']}"
 
 
 def settings_of(manifest: dict[str, Any]) -> Settings:
-    return Settings(**{name: manifest["settings"][name] for name in Settings.__dataclass_fields__})
+    """A setting that is newer than the run takes its default."""
+    return Settings(
+        **{name: value for name, value in manifest["settings"].items() if name in Settings.__dataclass_fields__}
+    )
 
 
 @dataclass(frozen=True)
@@ -127,18 +174,25 @@ class StoredRun:
     manifest: dict[str, Any]
     settings: Settings
     rows: list[Row]
+    unfinished: str | None = None  # how, in words
 
     @classmethod
     def read(cls, folder: str) -> "StoredRun":
         manifest = read_manifest(folder)
-        return cls(folder, manifest, settings_of(manifest), _read_rows(os.path.join(folder, RESULTS)))
+        rows, progress = read_rows(os.path.join(folder, RESULTS)), manifest.get("progress", {})
+        unfinished = None
+        if len(rows) < progress.get("inputs", 0):
+            unfinished = f"unfinished: {len(rows)} of {progress['inputs']} inputs have a row"
+        elif not progress.get("listed", True):
+            unfinished = f"unfinished: it has {len(rows)} rows, and had not reached the end of its list of inputs"
+        return cls(folder, manifest, settings_of(manifest), rows, unfinished)
 
 
-def _read_rows(path: str) -> list[Row]:
+def read_rows(path: str) -> list[Row]:
     try:
         with open(path, encoding="utf-8-sig", newline="") as file:
             records = csv.DictReader(file)
-            if missing := [column for column in COLUMNS if column not in (records.fieldnames or ())]:
+            if missing := [column for column in FIRST_COLUMNS if column not in (records.fieldnames or ())]:
                 raise ValueError(f"expected a comma-separated header with {some_of(missing)}")
             return [_checked(record, records.line_num) for record in records if any(record.values())]
     except (OSError, ValueError, csv.Error) as error:
@@ -147,7 +201,7 @@ def _read_rows(path: str) -> list[Row]:
 
 def _checked(record: dict[str, str], line: int) -> Row:
     try:
-        row = {column: _value(column, record[column]) for column in COLUMNS}
+        row = _row(record)
     except ValueError as error:
         raise ValueError(f"line {line}: {error}") from error
     if row["status"] not in STATUSES:

@@ -29,6 +29,7 @@ class Settings:
     size: Size = "original"
     format: Format = "png"
     quality: int = DEFAULT_QUALITY
+    white_level: int | None = None
 
     def __post_init__(self) -> None:
         for name, kind in (("method", Method), ("norm", Norm), ("size", Size), ("format", Format)):
@@ -40,6 +41,7 @@ class Settings:
             "overshoot must be a number, 0 or more": 0 <= self.overshoot < math.inf,
             "max-iter must be 1 or more": self.max_iter >= 1,
             "refine must be 0 or more": self.refine >= 0,
+            "white-level must be 1 or more": self.white_level is None or self.white_level >= 1,
             "quality must be from 1 to 100": 1 <= self.quality <= 100,
             "format npy holds the model's input, so it cannot have size original": (
                 self.format != "npy" or self.size == "model"

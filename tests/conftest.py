@@ -49,8 +49,8 @@ def attack(card, out):
             pass
 
     def run(*paths, output=out, model=card, weights=None, labels=None, overwrite=False, shard="0/1", **options):
-        batch_size = options.pop("batch_size", None)
-        request = Request(Settings.from_options(**options), str(model), weights, labels=labels and str(labels))
+        batch_size, classes = options.pop("batch_size", None), options.pop("classes", None)
+        request = Request(Settings.from_options(**options), str(model), weights, classes, labels and str(labels))
         job, done = Job(request, "cpu", batch_size, Shard.parse(shard), overwrite), Recorder()
         job.run(from_arguments(list(map(str, paths)), str(output)), False, str(output), done)
         return sorted(done, key=lambda row: row["input"])

@@ -94,6 +94,15 @@ def deepfool(*arguments, code=0, **options):
     return done
 
 
+def srun(rank, tasks, *arguments, code=0):
+    """As Slurm starts a task: its variables name the very process."""
+    variables = environment(SLURM_PROCID=str(rank), SLURM_STEP_NUM_TASKS=str(tasks), SLURM_LOCALID=str(rank))
+    command = ["bash", "-c", 'SLURM_TASK_PID=$$ exec "$@"', "srun", *DEEPFOOL, *map(str, arguments)]
+    done = subprocess.run(command, env=variables, input="", text=True, capture_output=True, timeout=300)
+    assert done.returncode == code, done.stderr
+    return done
+
+
 def start(*arguments, **options):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen([*DEEPFOOL, *map(str, arguments)], **{"env": environment(), "text": True} | pipes | options)
@@ -107,7 +116,7 @@ def rows(folder):
 def files(folder):
     """Every file but the tool's own locks and ledger."""
     found = (path.relative_to(folder) for path in Path(folder).rglob("*") if path.is_file())
-    return {str(path) for path in found if path.parent.name != ".deepfool" or path.suffix not in (".lock", ".jsonl")}
+    return {str(path) for path in found if not path.match(".deepfool-*") or path.suffix not in (".lock", ".jsonl")}
 
 
 def assert_complete(folder, inputs):

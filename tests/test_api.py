@@ -1,11 +1,13 @@
 import dataclasses
 import io
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import batch, picture, rows, tiny
+from support import Wrapped, batch, environment, picture, rows, tiny
 from torch import nn
 
 import deepfool_cli
@@ -90,3 +92,56 @@ def test_a_batch_in_the_models_own_shape_is_not_zoomed(card):
 def test_bad_input_is_a_value_error_that_says_what_to_do(images, options, message):
     with pytest.raises(ValueError, match=message):
         deepfool_cli.attack(tiny(), images, **options)
+
+
+@pytest.mark.parametrize(
+    "dress",
+    [
+        lambda model: torch.compile(model, backend="eager"),
+        lambda model: torch.jit.freeze(torch.jit.script(model)),
+        lambda model: torch.export.export(model, (batch(2) / 255,)),
+        lambda model: torch.export.export(model, (batch(2) / 255,)).module(),
+        lambda model: lambda x: model(x),
+    ],
+    ids=["compiled", "frozen", "exported", "exported module", "function"],
+)
+def test_a_model_in_another_form_is_fooled(dress):
+    result = deepfool_cli.attack(dress(tiny()), batch(5))
+    assert result.success.all() and tiny()(result.images / 255).argmax(1).tolist() == result.adv_class.tolist()
+
+
+def test_float_labels_are_whole_numbers_or_refused():
+    clean = tiny()(batch(2) / 255).argmax(1).float()
+    assert deepfool_cli.attack(tiny(), batch(2), labels=clean).success.all()
+    for labels in (clean + 0.5, torch.eye(5)[:2]):
+        with pytest.raises(ValueError, match="whole number"):
+            deepfool_cli.attack(tiny(), batch(2), labels=labels)
+
+
+PRECISION = """
+from support import *
+from deepfool_cli import attack
+
+attack(tiny(), batch(1))
+torch.backends.fp32_precision = "ieee"
+assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+torch.backends.fp32_precision = "none"
+
+def with_flags(x):
+    with torch.backends.cudnn.flags(enabled=False):
+        return x
+
+assert attack(Wrapped(tiny(), with_flags), batch(1)).success
+"""
+
+
+def test_torchs_precision_still_follows_its_global_setting_and_a_model_may_use_cudnn_flags():
+    subprocess.run([sys.executable, "-c", PRECISION], env=environment(), check=True)  # other tests leave traces
+
+
+def test_running_out_of_memory_on_a_cpu_halves_the_batch():
+    def hungry(x):
+        torch.empty(1 << 60 if len(x) > 4 else 0, dtype=torch.uint8)
+        return x
+
+    assert deepfool_cli.attack(Wrapped(tiny(), hungry), batch(20), batch_size=16).success.all()

@@ -1,7 +1,10 @@
 """The promise, checked as a stranger would: real weights, the saved files, and no product code."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
+import skimage.data
 import timm
 import torch
 import torchvision
@@ -39,6 +42,14 @@ def assert_promise(out, count, model, transform, tensor_route=True, source_view=
         assert float(row["l2"]) == pytest.approx(np.linalg.norm(change), rel=1e-5)
         assert float(row["linf"]) == pytest.approx(np.abs(change).max(), rel=1e-5)
     return found
+
+
+@pytest.mark.parametrize("options", ["", "--norm inf --refine 3", "--target 417", "--format jpeg"])
+def test_freely_licensed_photos_hold_by_both_routes(options, out):
+    """These ship inside scikit-image, so this runs in any clone."""
+    names = ("chelsea.png", "coffee.png", "rocket.jpg", "astronaut.png", "motorcycle_left.png", "camera.png")
+    deepfool("attack", *(Path(skimage.data.data_dir, name) for name in names), "-o", out, *options.split())
+    assert_promise(out, len(names), *stock("resnet18"))
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])

@@ -2,9 +2,9 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from PIL import Image
@@ -19,7 +19,7 @@ from ..engine.files.source import Source
 from ..engine.outcome import Outcome
 from ..errors import UsageError
 from ..settings import Format, Method, Settings, Size
-from .arguments import Images, as_pictures, borrowed, label_classes, plain_classifier
+from .arguments import Images, as_module, as_pictures, borrowed, label_classes, plain_classifier
 from .result import Result, gather
 
 __all__ = ["Classifier", "Result", "attack", "load_model"]
@@ -34,7 +34,7 @@ def load_model(name: Path = "resnet18", *, weights: Path | None = None, classes:
 
 
 def attack(
-    model: nn.Module | Classifier,
+    model: nn.Module | Classifier | Callable[[Tensor], Any],
     images: Images,
     *,
     labels: Sequence[int | str] | Tensor | None = None,
@@ -48,6 +48,7 @@ def attack(
     size: Size | None = None,
     format: Format = "png",
     quality: int | None = None,
+    white_level: int | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     device: str | torch.device | None = None,
@@ -70,10 +71,12 @@ def attack(
         size=size,
         format=format,
         quality=quality,
+        white_level=white_level,
     )
     images = [images] if isinstance(images, Image.Image) else images
     if not len(images):
         raise UsageError("there are no images")
+    model = model if isinstance(model, Classifier) else as_module(model)
     if batch_size is not None and batch_size < 1:
         raise UsageError("batch_size must be 1 or more")
     if isinstance(model, Classifier) and (mean is not None or std is not None):
@@ -83,10 +86,12 @@ def attack(
         if isinstance(model, Classifier):
             crop = model.preprocessing.crop
             are_inputs = isinstance(images, Tensor) and images.shape[2:] == crop and size != "original"
-            pictures = as_pictures(images, model.preprocessing.channels, settings.on_grid or not are_inputs)
+            pictures = as_pictures(
+                images, model.preprocessing.channels, settings.on_grid or not are_inputs, white_level
+            )
             chosen = choose_device(device)
         else:
-            are_inputs, pictures = True, as_pictures(images, None, settings.on_grid)
+            are_inputs, pictures = True, as_pictures(images, None, settings.on_grid, white_level)
             chosen = choose_device(device or next((weight.device for weight in model.parameters()), "cpu"))
         settings = replace(settings, size="model") if are_inputs else settings
         with borrowed(model.module if isinstance(model, Classifier) else model, chosen) as module:

@@ -1,14 +1,15 @@
 """Checking the caller's images, model and labels, and turning them into what the engine takes."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
+from ..classifier.custom import Exported
 from ..classifier.model import Classifier
 from ..classifier.outputs import Logits
 from ..errors import UsageError
@@ -18,14 +19,14 @@ from ..images.preprocessing import Preprocessing
 Images = Tensor | Image.Image | Sequence[Image.Image]
 
 
-def as_pictures(images: Images, channels: int | None, rounded: bool) -> list[Picture]:
+def as_pictures(images: Images, channels: int | None, rounded: bool, white_level: int | None = None) -> list[Picture]:
     if not isinstance(images, Tensor):
         if not isinstance(images, Sequence) or not all(isinstance(image, Image.Image) for image in images):
             raise UsageError("images must be one [N, C, H, W] tensor, or Pillow images")
         for image in images:
             check_limits(*image.size)
         channels = channels or (1 if all(Image.getmodebase(image.mode) == "L" for image in images) else 3)
-        return [decode(image, channels) for image in images]
+        return [decode(image, channels, white_level) for image in images]
     if images.ndim != 4 or images.shape[1] != (channels or images.shape[1]):
         raise UsageError(f"images must have the shape [N, {channels or 'C'}, H, W], not {list(images.shape)}")
     levels = images.detach().permute(0, 2, 3, 1)
@@ -43,13 +44,37 @@ def as_pictures(images: Images, channels: int | None, rounded: bool) -> list[Pic
     return [Picture(pixels) for pixels in levels.contiguous().cpu().numpy()]
 
 
+def as_module(model: Any) -> nn.Module:
+    if isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
+    if isinstance(model, fx.GraphModule) and "eval" in vars(model):  # an exported graph has its eval() disabled
+        return Exported(model)
+    if isinstance(model, nn.Module):
+        return getattr(model, "_orig_mod", model)  # a compiled backward pass can run only once
+    if not callable(model) or isinstance(model, type):
+        raise UsageError(f"the model must be a module, a function or from load_model, not {type(model).__name__}")
+    return _Function(model)
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def __deepcopy__(self, memo: object) -> NoReturn:
+        raise TypeError("what a function uses cannot be seen, so it cannot be copied or tuned")
+
+    def forward(self, images: Tensor) -> Any:
+        return self.function(images)
+
+
 @contextmanager
 def borrowed(module: Any, device: torch.device) -> Iterator[Any]:
     """The module in eval mode, float32 and on `device`, with the caller's left as it was."""
     tensors = [*module.parameters(), *module.buffers()]
     if any(t.device != device or (t.is_floating_point() and t.dtype != torch.float32) for t in tensors):
         module = copy.deepcopy(module).to(device, torch.float32)
-    modes = [(layer, layer.training) for layer in module.modules()]
+    modes = [(layer, layer.training) for layer in module.modules() if hasattr(layer, "training")]
     try:
         yield module.eval()
     finally:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import UsageError, did_you_mean
-from .classes import read_text
+from .names import read_text
 
 IMAGENET = "imagenet"  # as `classes`: ImageNet-1k's names
+FOLDERS, INDICES = "folders", "indices"  # as `--classes`: the inputs' folders name the classes; nothing does
 
 
 def _is_side(value: Any) -> bool:
@@ -30,6 +31,7 @@ KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "architecture": ("a string", lambda value: isinstance(value, str)),
     "weights": ("a path", lambda value: isinstance(value, str)),
     "classes": ("a path or a list of names", lambda value: isinstance(value, str | list)),
+    "output": ("a position or a name", lambda value: type(value) in (int, str)),
     "channels": ("1 or 3", lambda value: type(value) is int and value in (1, 3)),
     "resize": ("a short side or [height, width]", _is_size),
     "crop": ("a side or [height, width]", _is_size),
@@ -43,7 +45,8 @@ KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 class Card:
     architecture: str
     weights: str | None = None
-    classes: str | tuple[str, ...] | None = None  # a file, IMAGENET, or the names
+    classes: str | tuple[str, ...] | None = None  # a file, one of the three words above, or the names
+    output: int | str | None = None  # the part of the model's output that holds the class scores
     preprocessing: dict[str, Any] = field(default_factory=dict)  # the keys that the card gives
     path: str | None = None  # only a card that is a file may name code
 
@@ -53,7 +56,9 @@ class Card:
 
     @property
     def classes_file(self) -> str | None:
-        return self.classes if isinstance(self.classes, str) and self.classes != IMAGENET else None
+        return (
+            self.classes if isinstance(self.classes, str) and self.classes not in (IMAGENET, FOLDERS, INDICES) else None
+        )
 
 
 def is_card(model: str) -> bool:
@@ -68,8 +73,12 @@ def describe(
     return replace(
         card,
         weights=os.path.abspath(weights) if weights else card.weights,
-        classes=os.path.abspath(classes) if classes else card.classes,
+        classes=classes_option(classes) or card.classes,
     )
+
+
+def classes_option(classes: str | os.PathLike[str] | None) -> str | None:
+    return None if not classes else str(classes) if classes in (FOLDERS, INDICES) else os.path.abspath(classes)
 
 
 def _read_card(path: str) -> Card:
@@ -98,6 +107,7 @@ def _read_card(path: str) -> Card:
         architecture,
         weights=weights and beside_card(weights),
         classes=classes,
+        output=keys.pop("output", None),
         preprocessing=keys,
         path=path,
     )

@@ -7,7 +7,8 @@ import pickle
 import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -15,23 +16,61 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UsageError, reason, some_of
+from . import plain_pickle
+from .names import ClassNames, names_in
 
 State = dict[str, Tensor]
 
 # Where training scripts keep the weights, likeliest first.
 NESTING_KEYS = ("state_dict", "model_state_dict", "model", "net", "network", "model_state", "weights")
+CLASS_KEYS = ("class_to_idx", "idx_to_class", "id2label", "classes", "class_names")
 
 
-def read_checkpoint(path: str) -> State:
+class Checkpoint(NamedTuple):
+    state: State
+    classes: ClassNames  # if the training script saved them
+
+
+def read_checkpoint(path: str) -> Checkpoint:
     try:
-        with open(path, "rb") as file:
-            is_safetensors = file.read(9)[8:] == b"{"
-        if is_safetensors:
-            return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals(_plain_data_types()):
-            content = torch.load(path, map_location="cpu", weights_only=True)
+        content = _content(path)
     except Exception as error:  # a damaged file fails in as many ways as there are parsers
         raise UsageError(_explain(path, error)) from error
+    return Checkpoint(_state(content, path), _class_names(content))
+
+
+def _content(path: str) -> Any:
+    with open(path, "rb") as file:
+        start = file.read(9)
+    if start[8:] == b"{":
+        return safetensors.torch.load_file(path)
+    if start.startswith(b"PK") and not is_torchscript(path):
+        try:
+            return torch.load(path, map_location="cpu", weights_only=False, pickle_module=plain_pickle)
+        except pickle.UnpicklingError as error:
+            if "GLOBAL torch." not in str(error):  # torch's own reader knows rarer kinds of tensor
+                raise
+    with torch.serialization.safe_globals(_plain_data_types()):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def is_torchscript(path: str) -> bool:
+    """By torch's own test, since torch.load would hand such a file to torch.jit.load."""
+    with open(path, "rb") as file:
+        return "constants.pkl" in torch._C.PyTorchFileReader(file).get_all_records()
+
+
+def _class_names(content: Any) -> ClassNames:
+    for key in CLASS_KEYS if isinstance(content, Mapping) else ():
+        saved = content.get(key)
+        saved = saved.strings() if isinstance(saved, plain_pickle.Record) else saved
+        if isinstance(saved, Mapping) or (isinstance(saved, list | tuple) and all(isinstance(n, str) for n in saved)):
+            with suppress(ValueError, TypeError):
+                return names_in(saved)
+    return ClassNames()
+
+
+def _state(content: Any, path: str) -> State:
     states = dict(_nested_states(content))
     if not states:
         raise UsageError(f"{path} holds no state dict")
@@ -55,11 +94,13 @@ def _plain_data_types() -> list[Any]:
 
 
 def _explain(path: str, error: Exception) -> str:
-    if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
+    found = re.search(r"GLOBAL (\S+)|Unsupported operand 149|Can only \w+", str(error))
+    if isinstance(error, pickle.UnpicklingError) and found:
+        cause = f"would run code ({found[1]})" if found[1] else "torch cannot read safely in its old file format"
         return (
-            f"{path} is a pickle that would run code ({code[1]}). If you trust it, convert it with: "
+            f"{path} is a pickle that {cause}. If you trust it, convert it with: "
             'python -c "import sys, torch; m = torch.load(sys.argv[1], weights_only=False); '
-            "m = m.get('state_dict', m.get('model', m)) if isinstance(m, dict) else m; "
+            f"m = next((m[k] for k in {NESTING_KEYS} if k in m), m) if isinstance(m, dict) else m; "
             "torch.save(dict(m if isinstance(m, dict) else m.state_dict()), 'weights.pth')\" "
             f"{shlex.quote(path)}"
         )

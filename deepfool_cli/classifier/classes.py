@@ -1,36 +1,23 @@
-"""Class names: reading a list of them, and finding the class that a user means."""
+"""Finding the class that a user means."""
 
-import operator
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import SupportsIndex
+from typing import SupportsFloat
 from unicodedata import normalize
 
-from ..errors import UsageError, did_you_mean, reason, some_of
+from ..errors import UsageError, did_you_mean, some_of
 
 NUMBER = re.compile(r"([0-9]+)(?:[.,]0+)?")  # spreadsheets save 3 as 3.0
-
-
-def read_text(path: str | Path) -> str:
-    try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {reason(error)}") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-
-
-def read_names(path: str | Path) -> tuple[str, ...]:
-    return tuple(name for line in read_text(path).splitlines() if (name := line.strip()))
 
 
 @cache
 def wordnet_ids() -> tuple[str, ...]:
     """The ids of ImageNet-1k's classes, in class order."""
-    return read_names(Path(__file__).with_name("imagenet_wordnet_ids.txt"))
+    return tuple(Path(__file__).with_name("imagenet_wordnet_ids.txt").read_text().split())
 
 
 def comparable(text: str) -> str:
@@ -41,25 +28,22 @@ def comparable(text: str) -> str:
 
 
 class ClassIndex:
-    """Looks a class up by name, index or WordNet id."""
+    """Looks a class up by name, alias or index."""
 
-    def __init__(self, names: Sequence[str], imagenet: bool) -> None:
+    def __init__(self, names: Sequence[str], aliases: Sequence[Sequence[str]] = ()) -> None:
         self._names = names
-        keys = [comparable(name) for name in names]
-        # Where class 0 is named "1", a number could mean two classes. It is then only ever a name.
-        indices_are_clear = all(key == str(index) or not key.isdecimal() for index, key in enumerate(keys))
         self._classes: defaultdict[str, set[int]] = defaultdict(set)
-        for index, key in enumerate(keys):
-            self._classes[key].add(index)
-            if indices_are_clear:
-                self._classes[str(index)].add(index)
-            if imagenet:
-                self._classes[wordnet_ids()[index]].add(index)
+        for index, name in enumerate(names):
+            for spelling in (name, *(aliases[index] if aliases else ())):
+                self._classes[comparable(spelling)].add(index)
+        # Where class 0 is named "1", a number could mean two classes. It is then only ever a name.
+        if all(found == {int(key)} for key, found in self._classes.items() if key.isdecimal()):
+            self._classes.update({str(index): {index} for index in range(len(names))})
 
-    def find(self, text: str | SupportsIndex) -> int:
-        """The class that a user means. Only the API can give an integer, which is always an index."""
+    def find(self, text: str | SupportsFloat) -> int:
+        """The class that a user means. Only the API can give a number, which is always an index."""
         if not isinstance(text, str):
-            if not 0 <= (index := operator.index(text)) < len(self._names):
+            if not 0 <= (index := _whole_number(text)) < len(self._names):
                 raise UsageError(f"the model's classes run from 0 to {len(self._names) - 1}, so {text} is none")
             return index
         matches = sorted(self._classes.get(comparable(text), ()))
@@ -70,3 +54,10 @@ class ClassIndex:
             listed = some_of(f"{index} {self._names[index]}" for index in matches)
             raise UsageError(f"{text!r} matches several classes ({listed}), so give its index")
         return matches[0]
+
+
+def _whole_number(value: SupportsFloat) -> int:
+    with suppress(TypeError, ValueError, RuntimeError):
+        if float(value).is_integer():
+            return int(float(value))
+    raise UsageError(f"a class is a name or a whole number, not {value!r}")

@@ -1,17 +1,16 @@
 """The user's own architectures, as a card names them: a class, a function or a torch.export file."""
 
-import importlib
-import importlib.util
 import os
-import sys
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from ..errors import UsageError, reason
 from .card import Card
 from .checkpoint import load_strictly, read_checkpoint
+from .imports import beside, import_code
 from .model import weights_sha256
 from .zoo import Built
 
@@ -25,30 +24,29 @@ def build_custom(card: Card) -> Built:
         raise UsageError(f"cannot build {card.architecture}: {type(error).__name__}: {reason(error)}") from error
     if card.weights:
         holder = built.module.graph if isinstance(built.module, Exported) else built.module
-        load_strictly(holder, read_checkpoint(card.weights), card.weights, card.architecture)
+        state, classes = read_checkpoint(card.weights)
+        load_strictly(holder, state, card.weights, card.architecture)
+        built = replace(built, classes=classes)
     built.module.eval().float()
     return built
 
 
 def _construct(card: Card) -> Built:
     place, _, attribute = card.architecture.rpartition(":")
-    if card.folder not in sys.path:
-        sys.path.insert(0, card.folder)  # as for a script: the code may import its neighbours
-    if place.endswith(".py"):
-        spec = importlib.util.spec_from_file_location("deepfool_card", os.path.join(card.folder, place))
-        assert spec and spec.loader
-        code = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(code)
-    else:
-        code = importlib.import_module(place)
-    make = getattr(code, attribute)
+    with beside(card.folder, os.path.dirname(os.path.join(card.folder, place))):
+        code = import_code(place, card.folder)
+        return Built(
+            card.architecture, _make(getattr(code, attribute), card), weights_file=card.weights, code_file=code.__file__
+        )
 
+
+def _make(make: Callable[[], nn.Module], card: Card) -> nn.Module:
     module, drew_numbers = _make_with_seed(make, 0)
     if not isinstance(module, nn.Module):
         raise UsageError(f"{card.architecture} gives a {type(module).__name__}, not a torch.nn.Module")
     if drew_numbers and not card.weights and weights_sha256(module) != weights_sha256(_make_with_seed(make, 1)[0]):
         raise UsageError(f"{card.architecture} has random weights; name a checkpoint under `weights` in the card")
-    return Built(card.architecture, module, weights_file=card.weights, code_file=code.__file__)
+    return module
 
 
 def _make_with_seed(make: Callable[[], nn.Module], seed: int) -> tuple[nn.Module, bool]:
@@ -61,9 +59,8 @@ def _load_exported(card: Card) -> Built:
     path = os.path.join(card.folder, card.architecture)
     with open(path, "rb") as file:
         program = torch.export.load(file)
-    (name,) = program.graph_signature.user_inputs
-    batch, channels, *sides = next(node for node in program.graph.nodes if node.name == name).meta["val"].shape
-    module = Exported(program.module(), batch if isinstance(batch, int) else None)
+    module = Exported(program.module())
+    _, channels, *sides = module.input_shape
     preset = {"channels": channels, "crop": sides} if all(isinstance(side, int) for side in sides) else {}
     return Built(card.architecture, module, preset, weights_file=card.weights or path, code_file=path)
 
@@ -71,9 +68,11 @@ def _load_exported(card: Card) -> Built:
 class Exported(nn.Module):
     """An exported graph, which refuses eval() and may accept only the batch size it was exported with."""
 
-    def __init__(self, graph: nn.Module, batch_size: int | None) -> None:
+    def __init__(self, graph: fx.GraphModule) -> None:
         super().__init__()
-        self.graph, self.fixed_batch_size = graph, batch_size
+        self.graph = graph
+        self.input_shape = next(node for node in graph.graph.nodes if node.op == "placeholder").meta["val"].shape
+        self.fixed_batch_size = self.input_shape[0] if isinstance(self.input_shape[0], int) else None
 
     def train(self, mode: bool = True) -> "Exported":
         return self

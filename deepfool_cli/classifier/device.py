@@ -1,12 +1,16 @@
 """Where the model runs, and torch's global settings while it does."""
 
-import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
 from ..errors import UsageError, reason
+from ..machine import launch
+
+OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc")
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -20,8 +24,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         if device.type == "cuda" and not torch.cuda.is_available():
             raise RuntimeError("torch finds no CUDA GPU")
         if device.type == "cuda" and device.index is None:
-            rank = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0
-            device = torch.device("cuda", int(rank) % torch.cuda.device_count())
+            device = torch.device("cuda", (launch().local_rank or 0) % torch.cuda.device_count())
         torch.empty(1, device=device)
     except RuntimeError as error:
         raise UsageError(f"cannot use the device {name or 'cuda'}: {reason(error)}") from error
@@ -35,18 +38,30 @@ def has_bfloat16(device: torch.device) -> bool:
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
+
+
 @contextmanager
-def true_float32() -> Iterator[None]:
+def true_float32(device: torch.device) -> Iterator[None]:
     """Repeatable, full-precision arithmetic. By default CUDA convolutions use TF32, which moves logits."""
-    backends = torch.backends
-    operations = (backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul)  # type: ignore[attr-defined]
-    wanted: list[tuple[object, str, object]] = [
-        (backends.cudnn, "benchmark", False),
-        (backends.cudnn, "deterministic", True),
-        *((op, "fp32_precision", "ieee") for op in operations if op.fp32_precision in ("tf32", "bf16")),
-    ]
+    backends: Any = torch.backends
     with ExitStack() as restore:
-        for owner, name, value in wanted:
+
+        def change(owner: object, name: str, value: object) -> None:
             restore.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
+
+        levels = [backends, backends.mkldnn, backends.mkldnn.conv, backends.mkldnn.matmul]
+        if device.type == "cuda":
+            change(backends.cudnn, "benchmark", False)
+            change(backends.cudnn, "deterministic", True)
+            levels = [backends, backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul]
+        # A level that has been set no longer follows the one above it, even once it is set back. So start at
+        # the top, and touch only those that then still differ.
+        for level in levels:
+            if any(each.fp32_precision in ("tf32", "bf16") for each in levels) and (
+                level is backends or level.fp32_precision != "ieee"
+            ):
+                change(level, "fp32_precision", "ieee")
         yield

@@ -4,34 +4,41 @@ from typing import Any
 
 from ..errors import UsageError
 from ..images.preprocessing import INTERPOLATIONS, Preprocessing
-from .card import Card
-from .classes import read_names
+from .card import FOLDERS, IMAGENET, INDICES, Card
+from .classes import wordnet_ids
 from .custom import build_custom
 from .model import Classifier
+from .names import ClassNames, read_names
 from .outputs import Logits
 from .zoo import Built, build_timm, build_torchvision, imagenet_names, torchvision_names
 
 
 def load(card: Card, progress: bool = False) -> Classifier:
-    given_names = card.classes
-    if isinstance(given_names, str):
-        given_names = read_names(card.classes_file) if card.classes_file else imagenet_names()
+    given = ClassNames(card.classes) if isinstance(card.classes, tuple) else None
+    if card.classes_file:
+        given = read_names(card.classes_file)
+    elif card.classes == IMAGENET:
+        given = ClassNames(imagenet_names())
     built = _build(card, progress)
     preprocessing = _merge(built.preset, card.preprocessing)
-    logits = Logits(built.module, preprocessing)
-    count = logits.class_count
-    if given_names is not None and len(given_names) != count:
+    names, aliases = given or built.classes
+    logits = Logits(built.module, preprocessing, card.output, len(names) or None)
+    if given and len(names) != logits.class_count:
         raise UsageError(
-            f"{card.classes_file or card.path} names {len(given_names)} classes, but the model has {count}: "
+            f"{card.classes_file or card.path} names {len(names)} classes, but the model has {logits.class_count}: "
             "give one name a line, in class order, with no heading"
         )
-    names = given_names or (built.class_names if len(built.class_names) == count else ())
+    if len(names) != logits.class_count or card.classes in (FOLDERS, INDICES):
+        names, aliases = (), ()
+    if names == imagenet_names():
+        aliases = tuple((wordnet_id,) for wordnet_id in wordnet_ids())
     return Classifier(
         built.name,
         logits,
         preprocessing,
-        class_names=names or tuple(map(str, range(count))),
-        imagenet=names == imagenet_names(),
+        class_names=names or tuple(map(str, range(logits.class_count))),
+        class_aliases=aliases,
+        names_known=bool(names),
         weights_file=built.weights_file,
         code_file=built.code_file,
     )
@@ -58,7 +65,8 @@ def _merge(preset: dict[str, Any], given: dict[str, Any]) -> Preprocessing:
         raise UsageError("the card must give the model's input size, as `resize` or `crop`")
     resize = keys.get("resize") or keys["crop"]
     crop = _pair(keys.get("crop") or resize)
-    if any(side > room for side, room in zip(crop, _pair(resize), strict=True)):
+    # A preset whose own crop is the larger pads its input with black.
+    if given.keys() & {"resize", "crop"} and any(side > room for side, room in zip(crop, _pair(resize), strict=True)):
         if "crop" in given and "resize" in given:
             raise UsageError(f"the card's crop {given['crop']} is larger than its resize {resize}")
         # One of the two is only the preset's, and gives way.

@@ -20,13 +20,14 @@ class Classifier:
     module: Logits  # from a batch in [0, 1], already resized and cropped, to logits
     preprocessing: Preprocessing
     class_names: tuple[str, ...]
-    imagenet: bool = False  # the classes are ImageNet-1k's, so WordNet ids name them too
+    class_aliases: tuple[tuple[str, ...], ...] = ()  # for each class, what else a label may call it
+    names_known: bool = False  # otherwise the names are only the indices
     weights_file: str | None = None
     code_file: str | None = None
 
     @cached_property
     def classes(self) -> ClassIndex:
-        return ClassIndex(self.class_names, self.imagenet)
+        return ClassIndex(self.class_names, self.class_aliases)
 
 
 def weights_sha256(module: nn.Module) -> str:

@@ -27,7 +27,10 @@ class Logits(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, module: nn.Module, preprocessing: Preprocessing) -> None:
+    def __init__(
+        self, module: nn.Module, preprocessing: Preprocessing, part: int | str | None = None, classes: int | None = None
+    ) -> None:
+        """`part` of the output holds the scores. If it is not given, the number of `classes` may show which."""
         super().__init__()
         self.module = module
         device = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), "cpu")
@@ -38,13 +41,17 @@ class Logits(nn.Module):
         image = made_up_image(preprocessing).to(device).repeat(self.fixed_batch_size or 1, 1, 1, 1)
         try:
             with torch.no_grad(), _LastSquash() as squash:
-                scores = self._scores(image)
+                output = module((image - self.mean) / self.std)
+            self._part = _scores_part(output, module, classes) if part is None else part
+            scores = self._scores_in(output, len(image))
         except (UsageError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # the user's model can raise anything
             shape = " x ".join(map(str, image.shape))
             raise UsageError(f"the model fails on an input of {shape}: {reason(error)}") from error
         self.class_count = max(2, scores.shape[1])
+        # Two models that agree on these, and on their weights, are taken to be the same.
+        self.fingerprint = (squash.before if squash.made(scores) else scores).flatten()[:64].nan_to_num().tolist()
         self._ends_in_squash = squash.made(scores)
         self._gives_probabilities = bool(scores.min() >= 0 and abs(scores[0].sum() - 1) < 1e-5)
 
@@ -67,10 +74,41 @@ class Logits(nn.Module):
         return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
 
     def _scores(self, images: Tensor) -> Tensor:
-        scores = _unwrap(self.module((images - self.mean) / self.std))
+        return self._scores_in(self.module((images - self.mean) / self.std), len(images))
+
+    def _scores_in(self, output: Any, count: int) -> Tensor:
+        try:
+            if self._part is not None:
+                by_attribute = isinstance(self._part, str) and not isinstance(output, Mapping)
+                output = getattr(output, str(self._part)) if by_attribute else output[self._part]
+        except (LookupError, AttributeError, TypeError) as error:
+            raise UsageError(f"the model's output, a {type(output).__name__}, has no part {self._part!r}") from error
+        scores = _unwrap(output)
         if not scores.is_floating_point() or sum(side > 1 for side in scores.shape[1:]) > 1:
             raise UsageError(f"the model must return class scores, not {scores.dtype} {list(scores.shape)}")
-        return scores.reshape(len(images), -1).float()
+        return scores.reshape(count, -1).float()
+
+
+def _scores_part(output: Any, module: nn.Module, classes: int | None) -> int | str | None:
+    """Which item of a tuple holds the scores. (features, logits) is as common as (logits, features)."""
+    if not isinstance(output, tuple | list):
+        return None
+    if "logits" in getattr(output, "_fields", ()):
+        return "logits"
+    widths = {
+        index: item[0].numel()
+        for index, item in enumerate(output)
+        if isinstance(item, Tensor) and item.is_floating_point() and item.ndim > 1 and item[0].numel() == item.shape[1]
+    }
+    if len(set(widths.values())) <= 1:
+        return next(iter(widths), 0)
+    if classes in widths.values():
+        return next(index for index, width in widths.items() if width == classes)
+    last_layer = [len(weight) for weight in module.parameters() if weight.ndim > 1][-1:]
+    if [widths.get(0)] == last_layer and widths[0] == min(widths.values()):
+        return 0
+    parts = ", ".join(f"{width} values at {index}" for index, width in widths.items())
+    raise UsageError(f"the model returns {parts}; give the place of the class scores as `output` in a card")
 
 
 def _unwrap(output: Any) -> Tensor:
@@ -79,7 +117,7 @@ def _unwrap(output: Any) -> Tensor:
     if isinstance(output, Mapping):
         known = [key for key in SCORE_KEYS if key in output] or list(output)
         if not known or (len(known) > 1 and known[0] not in SCORE_KEYS):
-            raise UsageError(f"the model returns the keys {known}; name the class scores 'logits'")
+            raise UsageError(f"the model returns the keys {known}; give that of the class scores as `output` in a card")
         return _unwrap(output[known[0]])
     if isinstance(output, tuple | list) and output:
         return _unwrap(output[0])

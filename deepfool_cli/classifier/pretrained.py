@@ -1,25 +1,23 @@
 """Getting published weights: from a local cache, else from Hugging Face, else from torchvision's URL."""
 
-import hashlib
 import os
 import re
+import socket
 from contextlib import suppress
 from typing import Any
 
 import huggingface_hub
+import huggingface_hub.constants
 import torch
 
 from ..errors import UsageError, reason
+from ..files import file_sha256
 
+SILENT_SECONDS = 30  # a download that sends nothing for this long has failed
 HUB_FILE = "model.safetensors"
 # For these families the timm organisation hosts torchvision's own weights, under torchvision's keys.
 MIRRORED = re.compile(r"(wide_)?resnet\d.*|resnext\d.*|densenet\d+")
 MIRROR_TAGS = {"IMAGENET1K_V1": "tv_in1k", "IMAGENET1K_V2": "tv2_in1k"}
-
-
-def file_sha256(path: str) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def mirror_of(architecture: str, entry_name: str) -> str | None:
@@ -38,14 +36,20 @@ def torchvision_weights(architecture: str, entry: Any, progress: bool) -> str:
     if repository := mirror_of(architecture, entry.name):
         with suppress(UsageError):
             return hub_weights(repository)
+    usual_timeout = socket.getdefaulttimeout()
     try:
+        if huggingface_hub.constants.HF_HUB_OFFLINE:
+            raise OSError("HF_HUB_OFFLINE is set")
         os.makedirs(os.path.dirname(path), exist_ok=True)
+        socket.setdefaulttimeout(SILENT_SECONDS)  # torch's downloader takes no timeout of its own
         torch.hub.download_url_to_file(entry.url, path, hash_prefix=digest, progress=progress)
     except (OSError, RuntimeError) as error:
         raise UsageError(
             f"cannot get the weights {architecture}:{entry.name}: {reason(error)}. "
             f"Download {entry.url} to {os.path.dirname(path)}, or name other weights"
         ) from error
+    finally:
+        socket.setdefaulttimeout(usual_timeout)
     return path
 
 

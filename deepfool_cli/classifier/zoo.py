@@ -15,8 +15,11 @@ from ..errors import UsageError, did_you_mean
 from . import pretrained
 from .card import Card
 from .checkpoint import State, load_strictly, read_checkpoint, rename_keys
+from .names import ClassNames
 
 AUXILIARY_HEAD = re.compile(r"(^|\.)(AuxLogits|aux1|aux2)\.")  # used only in training
+# timm lists the width of a CLIP embedding as a class count. Those are multiples of this, and no class count is.
+EMBEDDING_MULTIPLE = 64
 OLD_DENSENET_KEY = re.compile(r"(denselayer\d+\.(?:norm|conv))\.([12])\.")
 
 
@@ -27,7 +30,7 @@ class Built:
     name: str
     module: nn.Module
     preset: dict[str, Any] = field(default_factory=dict)  # preprocessing, in a card's keys
-    class_names: tuple[str, ...] = ()
+    classes: ClassNames = field(default_factory=ClassNames)
     weights_file: str | None = None
     code_file: str | None = None
 
@@ -84,14 +87,13 @@ def build_torchvision(card: Card, progress: bool) -> Built:
         return module
 
     path = card.weights or pretrained.torchvision_weights(architecture, entry, progress)
+    state, saved = read_checkpoint(path)
     state = {
-        OLD_DENSENET_KEY.sub(r"\1\2.", key): value
-        for key, value in read_checkpoint(path).items()
-        if not AUXILIARY_HEAD.search(key)
+        OLD_DENSENET_KEY.sub(r"\1\2.", key): value for key, value in state.items() if not AUXILIARY_HEAD.search(key)
     }
     names = tuple(entry.meta["categories"])
     module = _fit(construct, len(names), state, path, architecture)
-    return Built(f"{architecture}:{entry.name}", module, preset, names, path)
+    return Built(f"{architecture}:{entry.name}", module, preset, saved if saved.names else ClassNames(names), path)
 
 
 def build_timm(card: Card) -> Built:
@@ -113,12 +115,18 @@ def build_timm(card: Card) -> Built:
     def construct(class_count: int) -> nn.Module:
         return timm.create_model(name, num_classes=class_count, in_chans=channels)
 
-    if not card.weights and not (config.hf_hub_id and config.num_classes):
+    classes = ClassNames(imagenet_names() if config.num_classes == 1000 else ())
+    if path := card.weights:
+        state, saved = read_checkpoint(path)
+        module = _fit(construct, config.num_classes or 1000, state, path, f"timm:{name}")
+        classes = saved if saved.names else classes
+    elif not config.hf_hub_id or config.num_classes % EMBEDDING_MULTIPLE == 0:
         raise UsageError(f"timm:{name} has no published classifier weights; give yours with --weights")
-    path = card.weights or pretrained.hub_weights(config.hf_hub_id)
-    module = _fit(construct, config.num_classes or 1000, read_checkpoint(path), path, f"timm:{name}")
-    names = imagenet_names() if config.num_classes == 1000 else ()
-    return Built(f"timm:{name}", module, _timm_preset(name, config), names, path)
+    else:
+        path = pretrained.hub_weights(config.hf_hub_id)
+        with _NoRandomInit():  # timm's own loading, since it renames the keys of older files
+            module = timm.create_model(name, True, pretrained_cfg_overlay={"file": path}, in_chans=channels).eval()
+    return Built(f"timm:{name}", module, _timm_preset(name, config), classes, path)
 
 
 def _timm_preset(name: str, config: Any) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from ..run import signals
 from .attack import attack
 from .models import models
 from .report import report
-from .streams import one_line
+from .streams import fill_closed_streams, one_line
 from .verify import verify
 
 
@@ -31,6 +31,9 @@ def deepfool() -> None:
 
 def main() -> NoReturn:
     signals.raise_on_signals()
+    fill_closed_streams()
+    for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"):  # they would put all our threads on one core
+        os.environ.pop(name, None)
     try:
         code = _run()
     except BaseException:
@@ -41,6 +44,7 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, AttributeError):
             stream.flush()
+    signals.die_by_any_received()
     # Threads may be waiting on standard input or be deep in the model, and unloading torch takes half a second.
     os._exit(128 + signals.received[0] if signals.received else code)
 

@@ -16,6 +16,7 @@ from ..settings import DEFAULT_OVERSHOOT, DEFAULT_QUALITY, Format, Method, Norm,
 from .streams import Console, console
 
 if TYPE_CHECKING:
+    from ..images.find import Search
     from ..run.inputs import Input
     from ..run.job import Job
 
@@ -45,7 +46,7 @@ FILE = click.Path(readable=False)  # for shell completion; what reads the file r
 @option("-o", "--output", required=True, type=FILE, metavar="OUT", help="Output folder, or - for one image.")
 @option("-m", "--model", default="resnet18", metavar="MODEL", help="NAME, NAME:WEIGHTS, timm:NAME or CARD.toml.")
 @option("--weights", type=FILE, metavar="FILE", help="Your own checkpoint for that architecture.")
-@option("--classes", type=FILE, metavar="FILE", help="Class names, one a line.")
+@option("--classes", type=FILE, metavar="FILE|folders|indices", help="The model's class names, in order.")
 @option("--labels", type=FILE, metavar="folders|FILE", help="True labels: folder names, or a path,label table.")
 @option("--method", type=choice(Method), default=Settings.method, help="paper is DeepFool step for step.")
 @option("--candidates", type=count_or_all, default="10", metavar="K|all", help="Rivals come from the top K.")
@@ -57,12 +58,13 @@ FILE = click.Path(readable=False)  # for shell completion; what reads the file r
 @option("--size", type=choice(Size), help="The whole picture, or the model's crop.  [default: original]")
 @option("--format", type=choice(Format), default=Settings.format, help="npy is unrounded; implies --size model.")
 @option("--quality", type=int, help=f"JPEG quality.  [default: {DEFAULT_QUALITY}]")
+@option("--white-level", type=int, metavar="N", help="The value of white in files of more than 8 bits.")
 @option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")
 @option("--batch-size", type=click.IntRange(1), metavar="N", help="[default: chosen for the machine]")
 @option("--files-from", type=FILE, metavar="FILE|-", help="A list of paths, read as it arrives.")
 @option("-0", "--null", is_flag=True, help="NUL separates paths, for --files-from and --print path.")
 @option("--print", "style", type=click.Choice(["csv", "jsonl", "path"]), help="Also stream rows to stdout.")
-@option("--shard", metavar="I/N", help="This process's share, I from 0.  [default: from torchrun]")
+@option("--shard", metavar="I/N", help="This process's share, I from 0.  [default: from torchrun or srun]")
 @option("--overwrite", is_flag=True, help="Start again, removing only the files that deepfool wrote.")
 @option("-q", "--quiet", is_flag=True, help="Print nothing unless something is wrong.")
 @option("-v", "--verbose", is_flag=True, help="Print each result, and how the model was tuned.")
@@ -89,24 +91,25 @@ def attack(inputs: tuple[str, ...], output: str, **options: Any) -> int:
 
 
 def _attack_into_folder(job: "Job", inputs: tuple[str, ...], output: str, options: dict[str, Any], out: Console) -> int:
-    from ..run.inputs import Shard
+    from ..machine import launch
+    from ..run.inputs import Shard, new_search
     from .rows import RowPrinter, log_summary
 
-    launched = "/".join(filter(None, map(os.environ.get, ("RANK", "WORLD_SIZE"))))
-    job.shard = Shard.parse(options["shard"] or (launched if "/" in launched else "0/1"))
+    job.shard = Shard.parse(options["shard"]) if options["shard"] else Shard(*launch()[:2])
+    search = new_search(output)
     job.overwrite = options["overwrite"]
-    found, streaming = _find_inputs(inputs, options["files_from"], options["null"], output)
+    found, streaming = _find_inputs(inputs, options["files_from"], options["null"], output, search)
     if (streaming or options["files_from"] == "-") and job.shard.total > 1 and not options["shard"]:
-        raise UsageError("torchrun's processes would share one stream and each miss paths; put the list in a file")
+        raise UsageError("the launcher's processes would share one stream and each miss paths; put the list in a file")
 
     job.run(found, streaming, output, RowPrinter(out, options["style"], options["null"], output))
     out.end_progress()
-    log_summary(job.summary, output)
+    log_summary(job.summary, job.shard, search.passed_over, output)
     return 1 if job.summary.statuses["error"] else 0
 
 
 def _find_inputs(
-    inputs: tuple[str, ...], files_from: str | None, null: bool, output: str
+    inputs: tuple[str, ...], files_from: str | None, null: bool, output: str, search: "Search"
 ) -> tuple[Iterable["Input"], bool]:
     """The inputs, and whether they are still arriving."""
     from ..run.inputs import from_arguments, from_list
@@ -115,14 +118,14 @@ def _find_inputs(
         raise UsageError("an image on stdin goes to stdout, with -o -; for a list of paths use --files-from -")
     if not inputs and not files_from:
         raise UsageError("give the files or folders to attack, or --files-from")
-    named = from_arguments(inputs, output)
+    named = from_arguments(inputs, output, search)
     if not files_from:
         return named, False
     try:
         listing = open(os.dup(0) if files_from == "-" else files_from, "rb")  # noqa: SIM115
     except OSError as error:
         raise UsageError(f"cannot read {files_from}: {reason(error)}") from error
-    listed = from_list(listing, b"\0" if null else b"\n", output)
+    listed = from_list(listing, b"\0" if null else b"\n", search)
     return itertools.chain(named, listed), not stat.S_ISREG(os.fstat(listing.fileno()).st_mode)
 
 

@@ -3,8 +3,12 @@
 import json
 import logging
 import os
+from collections import Counter
 
+from ..errors import some_of
+from ..report.evidence import suspicion
 from ..results import RESULTS, STATUSES, Row, csv_header, csv_line
+from ..run.inputs import Shard
 from ..run.job import Summary
 from .streams import Console
 
@@ -42,11 +46,19 @@ class RowPrinter:
             self._out.write(os.fsencode(path + self._path_end))
 
 
-def log_summary(summary: Summary, folder: str) -> None:
+def log_summary(summary: Summary, shard: Shard, passed_over: Counter[str], folder: str) -> None:
+    if doubt := suspicion(summary.answers, summary.class_count):
+        labelled = any(label is not None for label, _ in summary.answers)
+        log.log(logging.WARNING if labelled else logging.INFO, "%s", doubt)
     counts = [f"{summary.statuses[s]} {s.replace('_', ' ')}" for s in STATUSES if summary.statuses[s]]
     if summary.already_done:
         counts.append(f"{summary.already_done} already done")
     facts = [", ".join(counts) or "no images in this shard"]
+    if shard.total > 1:
+        share = summary.statuses.total() + summary.already_done
+        facts.insert(0, f"shard {shard.number}/{shard.total}: {share} of {summary.inputs}")
+    if passed_over:
+        facts.append("passed over " + some_of((f"{count} {kind}" for kind, count in passed_over.most_common()), 8))
     if fooled := summary.statuses["fooled"]:
         facts.append(f"mean l2 {summary.l2_sum / fooled:.4g}")
     if total := summary.statuses.total():

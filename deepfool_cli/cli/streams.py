@@ -7,9 +7,11 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any, TextIO
 
 from ..errors import DeepFoolError, WriteError, reason
+from ..files import write_whole
 
 
 class ClosedPipeError(DeepFoolError):
@@ -19,6 +21,33 @@ class ClosedPipeError(DeepFoolError):
 def one_line(text: str) -> str:
     """File and class names, made safe for a terminal or a log."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\udc80-\udcff]", lambda match: f"\\x{ord(match[0]) & 0xFF:02x}", text)
+
+
+def fill_closed_streams() -> None:
+    """Or the next file to be opened would take that stream's place. Writing to a closed stdout still fails."""
+    while (descriptor := os.open(os.devnull, os.O_RDONLY)) <= 2:
+        if descriptor == 2:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    os.close(descriptor)
+    sys.stderr = sys.stderr or open(2, "w", closefd=False)  # noqa: SIM115
+
+
+def is_stdout(path: str) -> bool:
+    """Ask before `console` moves it."""
+    with suppress(OSError):
+        return path == "-" or os.path.samestat(os.stat(path), os.fstat(1))
+    return False
+
+
+def write_through(path: str, data: bytes) -> None:
+    """A file is replaced whole. A link or a device stays what it is."""
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            Path(path).write_bytes(data)
+        else:
+            write_whole(os.path.realpath(path), data)
+    except OSError as error:
+        raise WriteError(f"cannot write {path}: {reason(error)}") from error
 
 
 class Console(logging.Handler):

@@ -29,6 +29,8 @@ def verify(folder: str, model: str | None, weights: str | None, quiet: bool) -> 
         from ..run.verify import Verifier
 
         verifier = Verifier.open(run, model, weights)
+        if run.unfinished:
+            log.warning("%s is %s", folder, run.unfinished)
         out.start_progress(len(rows))
         faults = transferred = 0
         for row in rows:
@@ -48,5 +50,5 @@ def verify(folder: str, model: str | None, weights: str | None, quiet: bool) -> 
             log.info("%d of %d fooled rows hold for %s", sound, len(rows), name)
         else:
             share = f" ({transferred / sound:.1%})" if sound else ""
-            out.write(f"{transferred} of {sound}{share} transfer to {name}\n")
+            out.write(f"{transferred} of {sound}{share} transfer to {name}, which differs from the run's model\n")
     return 1 if faults else 0

@@ -32,7 +32,7 @@ class Attack:
     ) -> None:
         self.settings = settings
         self.target = None if settings.target is None else classifier.classes.find(settings.target)
-        with true_float32():
+        with true_float32(device):
             try:
                 self.network = Network(classifier, device, exact_gradients=settings.method == "paper")
             except RuntimeError as error:
@@ -40,12 +40,19 @@ class Attack:
                 raise UsageError(f"cannot take the model's gradient on {device}: {reason(error)}{hint}") from error
             self.lanes = Lanes.fit(self.network, batch_size, image_count)
 
-    def run(self, take: Take, deliver: Callable[[Outcome], None], wake: Callable[[], None] = lambda: None) -> None:
+    def run(
+        self,
+        take: Take,
+        deliver: Callable[[Outcome], None],
+        wake: Callable[[], None] = lambda: None,
+        stopping: threading.Event | None = None,
+    ) -> None:
         """Attack all that `take` gives. Both it and `deliver` are called from the lanes' threads.
 
-        If one lane fails, `wake` must make `take` return in the others.
+        If one lane fails, `wake` must make `take` return in the others. Setting `stopping` ends the work after
+        the round in progress.
         """
-        lanes, stopping = self.lanes, threading.Event()
+        lanes, stopping = self.lanes, stopping or threading.Event()
 
         def lane(judge: Judge) -> None:
             use_threads(lanes.threads)
@@ -56,7 +63,7 @@ class Attack:
                     return
 
         with ExitStack() as stack:
-            stack.enter_context(true_float32())
+            stack.enter_context(true_float32(self.network.device))
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             helpers = stack.enter_context(ThreadPoolExecutor(cores(), initializer=use_threads, initargs=(1,)))
             judge = Judge(self.network, self.settings, self.target, map if lanes.batch_size == 1 else helpers.map)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ..classifier.network import Network
-from ..machine import cores
+from ..machine import cores, unbind_thread
 
 MOST_LANES = 8  # beyond this they wait for each other at Python's interpreter lock
 SMALL_INPUT_VALUES = 3 * 96 * 96
@@ -42,3 +42,4 @@ def use_threads(count: int) -> None:
     """Set how many threads torch uses for the calling thread's work."""
     torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
     torch.set_num_threads(count)
+    unbind_thread()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..classifier.device import is_out_of_memory
 from ..classifier.probe import Probe
 from ..errors import UsageError
 from .batch import Batch, Cost, Fault
@@ -55,7 +56,9 @@ def deepfool(take: Take, judge: Judge, batch_size: int, pixel_budget: int) -> It
             return
         try:
             finished, groups = advance(groups, sources[held:], stages, judge)
-        except torch.OutOfMemoryError as error:
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             if len(sources) == 1:
                 raise UsageError(f"{judge.network.device} has too little free memory for one image") from error
             batch_size = len(sources) // 2

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ..images import encode
 from ..images.decode import Picture
 from ..settings import Settings, Status
-from .batch import Batch, Fault
+from .batch import Batch, Fault, Point
 from .files.source import Source
 from .norms import NORMS
 
@@ -53,16 +53,18 @@ def outcomes(batch: Batch, settings: Settings) -> list[Outcome]:
         l2_model=change.norm(dim=1) / 255,
         linf_model=change.abs().amax(1) / 255,
         rho=norm.of(change) / norm.of(x),
+        distance=_distance(batch, best, settings),
         adv_class=batch.best.top_class,
         adv_prob=batch.best.probability,
     )
     crops = best.seen.to(torch.uint8) if settings.on_grid else best.seen / 255
     results = []
-    for source, fault, metrics, found, crop, rendering in zip(
+    for source, fault, metrics, found, searched, crop, rendering in zip(
         clean.sources,
         batch.verdict.fault.tolist(),
         always,
         once_fooled,
+        _distance(batch, batch.point, settings).tolist(),
         crops.permute(0, 2, 3, 1).contiguous().cpu().numpy(),
         best.renderings,
         strict=True,
@@ -77,8 +79,18 @@ def outcomes(batch: Batch, settings: Settings) -> list[Outcome]:
             results.append(Outcome(source, *FAULTS[fault], metrics if answered else {}))
         else:
             limit = "at any ε" if settings.method == "fgsm" else f"within max-iter {settings.max_iter}"
-            results.append(Outcome(source, "not_fooled", f"not fooled {limit}", metrics))
+            results.append(Outcome(source, "not_fooled", f"not fooled {limit}", metrics | {"searched": searched}))
     return results
+
+
+def _distance(batch: Batch, point: Point, settings: Settings) -> torch.Tensor:
+    """The point's size in the run's norm, on whichever of the file and the model's input has fewer pixels."""
+    norm, clean = NORMS[settings.norm], batch.clean
+    at_model = norm.of((point.seen - clean.x).double())
+    enlargement = at_model.new_tensor([source.enlargement for source in clean.sources])
+    if settings.size == "model":  # no small file was perturbed, so take the same change a pixel
+        return at_model / enlargement ** (1 / norm.order) / 255
+    return torch.where(enlargement > 1, norm.size(point, on_grid=False), at_model) / 255
 
 
 def _by_image(**columns: torch.Tensor) -> list[dict[str, Any]]:

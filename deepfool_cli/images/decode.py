@@ -4,8 +4,9 @@ import io
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pi_heif
@@ -13,11 +14,14 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from ..errors import ImageError, reason
+from . import depth
+from .find import CAMERA_RAW, extension
 
 MAX_PIXELS = 120_000_000
 MAX_ASPECT = 100
 # Naming the formats keeps a stray file from the likes of Pillow's EPS reader, which runs Ghostscript.
-FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "AVIF", "HEIF")
+FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
+DNG_VERSION = 50706  # a TIFF tag
 
 # By EXIF orientation. Pillow's exif_transpose also rewrites the EXIF block, and fails on a camera's odd tags.
 UPRIGHT = {
@@ -49,9 +53,21 @@ def to_pixels(image: Image.Image) -> Pixels:
     return np.atleast_3d(np.array(image))
 
 
-def read(source: str | bytes, channels: int) -> Picture:
-    with open_image(source) as image:
-        return decode(image, channels)
+def read(source: str | bytes, channels: int, white_level: int | None = None) -> Picture:
+    data = file_bytes(source) if isinstance(source, str) else source
+    with open_image(data) as image, _as_image_error():
+        # A look at the low bytes costs a second decode, so a picture that is plainly bright enough goes without.
+        if depth.has_low_bytes(image) and (white_level or np.asarray(image)[..., :3].max() <= depth.TOO_DARK >> 8):
+            colour = depth.deep_colour(image, depth.with_low_bytes(open_image(data)), white_level)
+            colour.info = image.info
+            return decode(colour, channels)
+        return decode(image, channels, white_level)
+
+
+def file_bytes(path: str) -> bytes:
+    """Pillow would map an uncompressed file into memory, and then scrambles a TIFF that is on its side."""
+    with open_image(path), _as_image_error():  # so that a huge file of another kind is never read
+        return Path(path).read_bytes()
 
 
 def open_image(source: str | bytes) -> Image.Image:
@@ -59,8 +75,11 @@ def open_image(source: str | bytes) -> Image.Image:
     with _as_image_error():
         if isinstance(source, str):
             _check_regular_file(source)
-        image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=FORMATS)
+        # TGA has no signature, so it comes last.
+        image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=(*FORMATS, "TGA"))
     try:
+        if DNG_VERSION in getattr(image, "tag_v2", ()) or (isinstance(source, str) and extension(source) in CAMERA_RAW):
+            raise ImageError("a camera's RAW file, of which only the preview can be read; export it first")
         check_limits(*image.size)
     except ImageError:
         image.close()
@@ -75,19 +94,20 @@ def check_limits(width: int, height: int) -> None:
         raise ImageError(f"{width} x {height} is past the limit of {MAX_ASPECT}:1 between the sides")
 
 
-def decode(image: Image.Image, channels: int) -> Picture:
+def decode(image: Image.Image, channels: int, white_level: int | None = None) -> Picture:
     """The picture as a viewer shows it, in RGB or grey."""
     mode, colour_space = ("L", b"GRAY") if channels == 1 else ("RGB", b"RGB ")
     with _as_image_error():
         image.load()
         profile = image.info.get("icc_profile") or b""
-        if (turn := UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
+        turn = _turn(image)
+        if image.mode.startswith(("I", "F")):
+            image = depth.deep_grey(image, white_level)
+        if turn is not None:
             image = image.transpose(turn)
         if image.mode == "CMYK" and profile[16:20] == b"CMYK":
             srgb = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-        if image.mode.startswith(("I", "F")):
-            image = _to_eight_bits(image)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -95,15 +115,10 @@ def decode(image: Image.Image, channels: int) -> Picture:
     return Picture(pixels, profile if profile[16:20] == colour_space else None)
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    values = np.asarray(image)
-    white = 1 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= white):
-        raise ImageError(f"its 32-bit values lie outside 0 to {white}, so their scale is unknown")
-    grey = Image.fromarray(np.rint(values * np.float32(255 / white)).astype(np.uint8))
-    if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))
-    return grey
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    with suppress(Exception):  # viewers show a picture whose EXIF block is damaged as it is stored
+        return UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
 
 
 def _check_regular_file(path: str) -> None:
@@ -123,7 +138,7 @@ def _as_image_error() -> Iterator[None]:
     except ImageError:
         raise
     except UnidentifiedImageError as error:
-        raise ImageError("not a JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF image") from error
+        raise ImageError("not a JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP, GIF, PPM, TGA or JPEG 2000 image") from error
     except Image.DecompressionBombError as error:
         raise ImageError(f"past the limit of {MAX_PIXELS // 10**6} megapixels") from error
     except Exception as error:  # decoders report damaged data with a dozen exception types

@@ -5,9 +5,11 @@ from typing import Any
 
 from PIL import Image
 
+from ..errors import UsageError
 from .decode import Pixels, to_pillow, to_pixels
 
 INTERPOLATIONS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+MOST_STD = 4  # a larger one can only be meant for pixels from 0 to 255
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,14 @@ class Preprocessing:
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if not all(abs(mean) <= 1 for mean in self.mean) or not all(0 < std <= MOST_STD for std in self.std):
+            raise UsageError(
+                f"mean {list(self.mean)} and std {list(self.std)} do not fit pixels in [0, 1]. For a model that takes "
+                "0 to 255, divide both by 255 (no std becomes 0.003921569); for BGR, reverse them and begin its "
+                "forward with x.flip(1)"
+            )
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Preprocessing":
@@ -34,23 +44,16 @@ class Preprocessing:
         return (long_side, self.resize) if width <= height else (self.resize, long_side)
 
     def window(self, height: int, width: int) -> tuple[slice, slice]:
-        """The crop's rows and columns in the resized picture."""
+        """The crop's rows and columns in the resized picture. Where they reach outside it, the crop is black."""
         top, left = (
-            round((side - crop) / 2) for side, crop in zip(self.resized(height, width), self.crop, strict=True)
+            round((side - crop) / 2) if side >= crop else -((crop - side) // 2)
+            for side, crop in zip(self.resized(height, width), self.crop, strict=True)
         )
         return slice(top, top + self.crop[0]), slice(left, left + self.crop[1])
 
     def view(self, pixels: Pixels) -> Pixels:
         """What the model sees of a picture that Pillow opened."""
         height, width = pixels.shape[:2]
-        size = self.resized(height, width)
-        if size != (height, width):
-            pixels = to_pixels(to_pillow(pixels).resize(size[::-1], INTERPOLATIONS[self.interpolation]))
-        return pixels[self.window(height, width)].copy()
-
-    def __str__(self) -> str:
-        resize = self.resize if isinstance(self.resize, int) else "{} x {}".format(*self.resize)
-        return (
-            f"resize {resize} ({self.interpolation}), crop {self.crop[0]} x {self.crop[1]}, "
-            f"mean {list(self.mean)}, std {list(self.std)}"
-        )
+        rows, columns = self.window(height, width)
+        resized = to_pillow(pixels).resize(self.resized(height, width)[::-1], INTERPOLATIONS[self.interpolation])
+        return to_pixels(resized.crop((columns.start, rows.start, columns.stop, rows.stop)))

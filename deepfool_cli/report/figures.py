@@ -8,12 +8,10 @@ from dataclasses import replace
 from statistics import fmean, median
 from typing import Any
 
-from ..errors import UsageError
-from ..results import STATUSES, Row, StoredRun
+from ..results import STATUSES, Row, StoredRun, model_title
+from .evidence import ROUNDING, answers_of, distance, objections, standing_radius, suspicion
 
 DEFAULT_RADII = {"2": (0.1, 0.25, 0.5, 1.0), "inf": (1 / 255, 2 / 255, 4 / 255, 8 / 255)}
-DISTANCE_COLUMN = {"2": "l2_model", "inf": "linf_model"}
-ROUNDING = 1e-6  # the CSV has seven digits, and a norm of exactly 1/255 must count as within 1/255
 LISTED = 5
 CAVEAT = "An attack gives an upper bound on robustness: a stronger one may find smaller changes."
 
@@ -22,22 +20,11 @@ Figures = dict[str, Any]  # as `report --json` prints them
 
 def on_shared_inputs(runs: Sequence[StoredRun]) -> list[StoredRun]:
     shared = set.intersection(*({row["input"] for row in run.rows} for run in runs))
-    if not shared:
-        raise UsageError("the runs have no input in common" if len(runs) > 1 else f"{runs[0].folder} has no rows yet")
     return [replace(run, rows=[row for row in run.rows if row["input"] in shared]) for run in runs]
 
 
-def distance(run: StoredRun, row: Row) -> float:
-    """The radius at which a row that is not an error is broken, on what the model sees, in the run's norm."""
-    if row["status"] != "fooled":
-        return math.inf if row["status"] == "not_fooled" else 0.0
-    if (norm := row[column := DISTANCE_COLUMN[run.settings.norm]]) is None:
-        raise UsageError(f"{run.folder}: the row for {row['input']} has no {column}")
-    return norm
-
-
 def sorted_distances(run: StoredRun) -> list[float]:
-    return sorted(distance(run, row) for row in run.rows if row["status"] != "error")
+    return [] if objections(run) else sorted(standing_radius(run, row) for row in run.rows)
 
 
 def robust_accuracy(distances: Sequence[float], radius: float) -> float | None:
@@ -51,17 +38,19 @@ def figures(run: StoredRun, radii: Sequence[float]) -> Figures:
     answered = [row for row in run.rows if row["status"] != "error"]
     attacked = [row for row in answered if row["status"] != "misclassified"]
     fooled = [row for row in attacked if row["status"] == "fooled"]
-    correct = [row["label"] == row["clean_class"] for row in answered if row["label"] is not None]
+    correct = [row["label"] == row["clean_class"] for row in run.rows if None not in (row["label"], row["clean_class"])]
     distances = sorted_distances(run)
     return {
         "folder": run.folder,
-        "model": run.manifest["model"]["name"],
+        "model": model_title(run.manifest),
         "method": run.settings.method,
         "refine": run.settings.refine,
         "norm": run.settings.norm,
         "target": run.settings.target,
         "format": run.settings.format,
         "on_grid": run.settings.on_grid,
+        "objections": objections(run),
+        "suspicion": suspicion(answers_of(run.rows), len(run.manifest["model"].get("class_names", ()))),
         "inputs": len(run.rows),
         "counts": {status: statuses[status] for status in STATUSES},
         "clean_accuracy": fmean(correct) if correct else None,

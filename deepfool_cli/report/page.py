@@ -14,7 +14,8 @@ import jinja2
 from ..machine import cores
 from ..results import Row, StoredRun, printable
 from . import table
-from .figures import CAVEAT, Figures, class_names, distance, sorted_distances
+from .evidence import distance
+from .figures import CAVEAT, Figures, class_names, sorted_distances
 from .plots import COLOURS, charts
 from .thumbnails import pixel_count, thumbnails
 
@@ -44,6 +45,7 @@ def page(runs: Sequence[StoredRun], figures: Sequence[Figures]) -> bytes:
         headlines=table.headline_rows(figures),
         plots=plots,
         caveat=CAVEAT,
+        warnings=table.warnings(figures),
         gallery=_gallery(runs, colours),
     )
     return html.encode(errors="backslashreplace")

@@ -72,7 +72,7 @@ def findings(run: Figures) -> dict[str, list[str]]:
         "Commonest flips": [
             f"{item['clean_name']} -> {item['adv_name']} ({_images(item['images'])})" for item in run["commonest_flips"]
         ],
-        "Errors, left out of every figure": [f"{item['input']}: {item['message']}" for item in errors[:LISTED]]
+        "Errors, counted as not robust": [f"{item['input']}: {item['message']}" for item in errors[:LISTED]]
         + [f"and {len(errors) - LISTED} more"] * (len(errors) > LISTED),
     }
     return {heading: items for heading, items in lists.items() if items}
@@ -82,10 +82,18 @@ def _images(count: int) -> str:
     return f"{count} image{'s' * (count != 1)}"
 
 
+def warnings(runs: Sequence[Figures]) -> list[str]:
+    found = [f"{run['folder']}: {run['suspicion']}" for run in runs if run["suspicion"]]
+    found += [f"{run['folder']} gives no robust accuracy: {why}" for run in runs for why in run["objections"]]
+    return found + [
+        f"{run['folder']}: {run['left_out']} rows that the others lack are left out" for run in runs if run["left_out"]
+    ]
+
+
 def terminal_lines(runs: Sequence[Figures]) -> list[str]:
     table = [("run", *(run["folder"] for run in runs)), *((title, *cells) for title, cells in headline_rows(runs))]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines = warnings(runs) + ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     for run in runs:
         for heading, items in findings(run).items():
             lines += ["", heading + (f" ({run['folder']})" if len(runs) > 1 else ""), *(f"  {item}" for item in items)]

@@ -19,7 +19,7 @@ def triptych(run: StoredRun, row: Row) -> list[Image.Image | None]:
     preprocessing = Preprocessing.from_json(run.manifest["model"]["preprocessing"])
     source = output = change = None
     with suppress(ImageError):
-        source = read(row["input"], preprocessing.channels).pixels
+        source = read(row["input"], preprocessing.channels, run.settings.white_level).pixels
         source = preprocessing.view(source) if run.settings.size == "model" else source
     if path := row["output"] and inside(run.folder, row["output"]):
         with suppress(OSError, ValueError, EOFError):

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from unicodedata import normalize
 
 from ..errors import UsageError
-from ..images.find import walk
+from ..images.find import Search
+from ..results import is_run_folder
 
 Input = tuple[str, str]  # the absolute path, and its place in the mirrored tree
 
@@ -33,7 +34,22 @@ class Shard(NamedTuple):
         return int.from_bytes(hashlib.sha256(os.fsencode(path)).digest()[:8]) % self.total == self.number
 
 
-def from_arguments(arguments: Sequence[str], output_folder: str) -> Iterator[Input]:
+def new_search(output_folder: str) -> Search:
+    """One that passes over the output folder, and those of other runs."""
+    own = os.path.realpath(output_folder)
+
+    def leaves_out(folder: str) -> bool:
+        if os.path.realpath(folder) == own:
+            return True
+        if is_run := is_run_folder(folder):
+            search.passed_over["run folder"] += 1
+        return is_run
+
+    search = Search(leaves_out)
+    return search
+
+
+def from_arguments(arguments: Sequence[str], output_folder: str, search: Search | None = None) -> Iterator[Input]:
     """Files and folders, named from the deepest folder that holds them all."""
     for argument in arguments:
         if not os.path.lexists(argument):
@@ -42,13 +58,16 @@ def from_arguments(arguments: Sequence[str], output_folder: str) -> Iterator[Inp
             raise UsageError(f"{argument} cannot be both an input and the output folder")
     paths = [_absolute(argument) for argument in arguments]
     folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]
-    return _expand(paths, os.path.commonpath(folders) if folders else os.sep, output_folder)
+    return _expand(paths, os.path.commonpath(folders) if folders else os.sep, search or new_search(output_folder))
 
 
-def from_list(stream: io.BufferedIOBase, separator: bytes, output_folder: str) -> Iterator[Input]:
+def from_list(stream: io.BufferedIOBase, separator: bytes, search: Search) -> Iterator[Input]:
     """Paths as they arrive, named from the current directory, or from the root if they lie outside it."""
+    root = os.getcwd()
     paths = (_absolute(os.fsdecode(entry)) for entry in _entries(stream, separator) if entry.strip())
-    return _expand(paths, os.getcwd(), output_folder)
+    for path in paths:
+        search.forget()  # a stream may name a folder again, for what is new in it
+        yield from _expand([path], root, search)
 
 
 def _entries(stream: io.BufferedIOBase, separator: bytes) -> Iterator[bytes]:
@@ -70,10 +89,10 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.join(os.path.realpath(parent + dots), rest) if dots else path)
 
 
-def _expand(paths: Iterable[str], root: str, output_folder: str) -> Iterator[Input]:
-    prefix, skip = os.path.join(root, ""), frozenset([os.path.realpath(output_folder)])
+def _expand(paths: Iterable[str], root: str, search: Search) -> Iterator[Input]:
+    prefix = os.path.join(root, "")
     for path in paths:
-        for found in walk(path, skip) if os.path.isdir(path) else [path]:
+        for found in search.walk(path) if os.path.isdir(path) else [path]:
             yield found, found.removeprefix(prefix).lstrip(os.sep)
 
 

@@ -3,17 +3,20 @@
 import csv
 import io
 import os
+import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from ..classifier.classes import comparable, read_text
-from ..errors import UsageError, reason
+from ..classifier.classes import comparable
+from ..classifier.names import read_text
+from ..errors import UsageError, reason, some_of
 from ..images.find import has_image_extension
 from .inputs import folded, resolved
 
 SEPARATORS = ",;\t|"
-PATH_HEADINGS = ("path", "file", "filename", "file name", "filepath", "file path", "image", "image path", "input")
-LABEL_HEADINGS = ("label", "labels", "true label", "class", "class name", "category", "target")
+# Likeliest first, and without spaces, since ClassId and class_id are alike.
+PATH_HEADINGS = "path file filename filepath image imagepath imagename imagefile img input imageid fname id".split()  # noqa: SIM905
+LABEL_HEADINGS = "label labels truelabel class classname classid labelid category target breed species".split()  # noqa: SIM905
 
 
 class FolderLabels:
@@ -31,7 +34,8 @@ class _Line(NamedTuple):
 
 
 class TableLabels:
-    """A row's path is absolute, or relative to the table or the current directory, or the end of an input's."""
+    """A row's path is absolute, or relative to the table or the current directory, or the end of an input's,
+    with or without its extension."""
 
     def __init__(self, table: str) -> None:
         self._table = table
@@ -47,17 +51,21 @@ class TableLabels:
             else:
                 self._endings[folded(path).lstrip(os.sep)].append(line)
 
+    def __str__(self) -> str:
+        return self._table
+
     def listed(self) -> set[str]:
         return {line.label for line in self._lines}
 
     def of(self, path: str) -> str | None:
-        lines = self._exact.get(resolved(path)) or self._by_ending(path)
+        lines = self._exact.get(resolved(path)) or self._by_ending(path, path)
+        lines = lines or self._by_ending(path, os.path.splitext(path)[0])
         if other := next((line for line in lines if comparable(line.label) != comparable(lines[0].label)), None):
             raise UsageError(f"{self._table}: lines {lines[0].number} and {other.number} give {path} two labels")
         return lines[0].label if lines else None
 
-    def _by_ending(self, path: str) -> list[_Line]:
-        parts = folded(path).split(os.sep)
+    def _by_ending(self, path: str, spelling: str) -> list[_Line]:
+        parts = folded(spelling).split(os.sep)
         for start in range(len(parts)):
             if lines := self._endings.get(ending := os.sep.join(parts[start:])):
                 if (other := self._matched.setdefault(ending, path)) != path:
@@ -72,13 +80,28 @@ class TableLabels:
 Labels = FolderLabels | TableLabels
 
 
+def labels_from(option: str | None) -> Labels | None:
+    return None if option is None else FolderLabels() if option == "folders" else TableLabels(option)
+
+
 def _read_table(table: str) -> list[_Line]:
     text = read_text(table)
     try:
-        readings = [_parse(text, separator) for separator in SEPARATORS]
+        splits = [_split(text, separator) for separator in SEPARATORS]
     except csv.Error as error:
         raise UsageError(f"cannot read {table}: {reason(error)}") from error
-    rows, (path_column, label_column) = max(readings, key=lambda reading: _fit(*reading))
+    readings = list(map(_find_columns, splits))
+    if not any(map(_fit, readings)):
+        readings = [
+            _find_columns([(number, _split_at_space(line)) for number, line in enumerate(text.splitlines(), 1)])
+        ]
+    rows, (path_column, label_column), unknown = max(readings, key=_fit)
+    if unknown or not rows:
+        found = unknown or max((cells for split in splits for _, cells in split[:1]), key=len, default=[])
+        raise UsageError(
+            f"{table} has no rows of the form path,label: it has the columns {some_of(map(repr, found), 8)}, "
+            "but needs one headed path, file or id and one headed label or class"
+        )
     lines = []
     for number, cells in rows:
         path, label, *_ = (cells[column] if column < len(cells) else "" for column in (path_column, label_column))
@@ -94,23 +117,42 @@ def _read_table(table: str) -> list[_Line]:
 Rows = list[tuple[int, list[str]]]
 
 
-def _parse(text: str, separator: str) -> tuple[Rows, tuple[int, int]]:
-    """The rows below any title and headings, and the columns of the path and the label."""
+class _Reading(NamedTuple):
+    rows: Rows  # below any title and headings
+    columns: tuple[int, int] = (0, 1)  # of the path and the label
+    unknown_headings: list[str] | None = None  # under which the other column may be anything, such as a fold
+
+
+def _split(text: str, separator: str) -> Rows:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    return [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+
+
+def _split_at_space(line: str) -> list[str]:
+    """After the extension, since both the path and the label may have spaces of their own."""
+    match = re.fullmatch(r"(.*?\.\w+) +(\S.*)", line.strip())
+    return list(match.groups()) if match else line.split()
+
+
+def _find_columns(rows: Rows) -> _Reading:
+    above: list[str] = []
     for index, (_, cells) in enumerate(rows):
-        headings = [comparable(cell) for cell in cells]
+        headings = [comparable(cell).replace(" ", "") for cell in cells]
         paths, labels = (
             [headings.index(h) for h in known if h in headings] for known in (PATH_HEADINGS, LABEL_HEADINGS)
         )
         if paths and labels:
-            return [row for row in rows[index + 1 :] if row[1] != cells], (paths[0], labels[0])
+            return _Reading([row for row in rows[index + 1 :] if row[1] != cells], (paths[0], labels[0]))
         filled = [column for column, cell in enumerate(cells) if cell]
         paths = [column for column in filled if has_image_extension(cells[column])]
         if len(filled) == 2 and len(paths) == 1:
-            return rows[index:], (paths[0], sum(filled) - paths[0])
-    return [], (0, 1)
+            label = sum(filled) - paths[0]
+            is_headed = [column for column, cell in enumerate(above) if cell] == filled
+            is_unknown = is_headed and comparable(above[label]).replace(" ", "") not in LABEL_HEADINGS
+            return _Reading(rows[index:], (paths[0], label), above if is_unknown else None)
+        above = cells if filled else above
+    return _Reading([])
 
 
-def _fit(rows: Rows, columns: tuple[int, int]) -> int:
-    return sum(len(cells) > max(columns) for _, cells in rows)
+def _fit(reading: _Reading) -> int:
+    return sum(len(cells) > max(reading.columns) for _, cells in reading.rows)

@@ -1,39 +1,65 @@
-"""The record of what has been done, from which results.csv is written.
+"""The record of what has been done and what is still to do, from which results.csv is written.
 
-It is a file of JSON lines, shared by all shards. A later line about an input replaces an earlier one. Each
-append starts on a new line, so one that was cut short is simply unreadable and spoils no other.
+It is a file of JSON objects, one a line, shared by all shards. A later line about an input replaces an earlier
+one. Each append starts on a new line, so one that was cut short is simply unreadable and spoils no other.
 """
 
 import json
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ..files import Stamp, file_stamp
+from ..results import COLUMNS, Row, csv_line, parse_line
+
 
 class Entry(NamedTuple):
+    """With only `input`, it is work still to do. A field that a release does not know is passed over."""
+
     input: str
-    stamp: list[Any]  # the input's size, modification time and label when it was read
+    name: str | None = None  # its place in the mirrored tree
+    sha256: str | None = None  # of the input, when it was read ...
+    stamp: Stamp | None = None  # ... with its size and time, which spare reading it again
+    label: str | None = None
     output: str | None = None
     size: int = 0  # of the output, with its checksum: enough to tell it from a file that someone else put there
     checksum: int = 0
-    status: str | None = None  # None while the output is only claimed: it may or may not be in place
-    line: str = ""  # the row, as it stands in results.csv
+    status: str | None = None  # None until there is a row. An output is then only claimed, and may be in place.
+    line: str = ""  # the row as results.csv has it, since formatting 100,000 rows would slow an idle rerun
+    columns: int = 0  # in that line
+
+    @property
+    def row(self) -> Row:
+        return parse_line(self.line)
+
+    @property
+    def current_line(self) -> str:
+        """With empty cells for the columns that have been added since."""
+        missing = len(COLUMNS) - self.columns
+        return self.line if not missing else csv_line(self.row) if missing < 0 else f"{self.line[:-1]}{',' * missing}\n"
+
+    def with_row(self, row: Row) -> "Entry":
+        return self._replace(status=row["status"], line=csv_line(row), columns=len(COLUMNS))
+
+    def without_row(self) -> "Entry":
+        return self._replace(status=None, line="", columns=0)
 
 
-def file_stamp(path: str | int) -> list[Any]:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return [None, None]
-    return [status.st_size, status.st_mtime_ns]
-
-
-def fresh_stamp(path: str) -> list[Any]:
+def fresh_stamp(path: str) -> Stamp:
     """For a file that other machines write. NFS answers stat from a cache, but asks the server on open."""
     with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
         return file_stamp(file.fileno())
     return [None, None]
+
+
+def json_lines(path: str) -> Iterator[Any]:
+    """None for a line that cannot be read."""
+    with suppress(FileNotFoundError), open(path, encoding="ascii", errors="replace") as file:
+        for line in file:
+            try:
+                yield json.loads(line)
+            except ValueError:
+                yield None
 
 
 class Ledger:
@@ -43,32 +69,38 @@ class Ledger:
         self.path = path
         self.entries: dict[str, Entry] = {}
         self.line_count = 0
-        self._known: list[Any] | None = None  # the file's stamp when `entries` last matched it
+        self._known: Stamp | None = None  # the file's stamp when `entries` last matched it
 
     def refresh(self) -> None:
         """Read what other shards have added."""
         if (stamp := fresh_stamp(self.path)) == self._known:
             return
-        entries, self.line_count = {}, 0
-        with suppress(FileNotFoundError), open(self.path, encoding="ascii", errors="replace") as file:
-            for line in file:
-                self.line_count += 1
-                try:
-                    entry = Entry(*json.loads(line))
-                except (ValueError, TypeError):
-                    continue
-                entries[entry.input] = entry
+        entries: dict[str, Entry] = {}
+        self.line_count, known = 0, frozenset(Entry._fields)
+        for fields in json_lines(self.path):
+            self.line_count += 1
+            if isinstance(fields, dict) and "input" in fields:
+                entries.pop(fields.pop("moved_from", None), None)
+                usable = fields if fields.keys() <= known else {name: fields[name] for name in fields.keys() & known}
+                entries[fields["input"]] = Entry(**usable)
         self.entries, self._known = entries, stamp
 
-    def append(self, entry: Entry) -> None:
+    def append(self, entries: list[Entry], moved_from: str | None = None) -> None:
+        """`moved_from` names an entry that the one given replaces, in the same line so that a kill cannot part them."""
         current, self._known = fresh_stamp(self.path) == self._known, None
         with open(self.path, "a", encoding="ascii") as file:
-            file.write("\n" + json.dumps(entry))
-        self.entries[entry.input] = entry
-        self.line_count += 1
+            file.writelines("\n" + _line(entry, moved_from) for entry in entries)
+        self.entries.pop(moved_from or "", None)
+        self.entries.update((entry.input, entry) for entry in entries)
+        self.line_count += len(entries)
         self._known = fresh_stamp(self.path) if current else None
 
     def replaced_by(self, entries: Iterable[Entry]) -> bytes:
         self.entries = {entry.input: entry for entry in entries}
         self.line_count, self._known = len(self.entries), None
-        return "\n".join(map(json.dumps, self.entries.values())).encode()
+        return "\n".join(map(_line, self.entries.values())).encode()
+
+
+def _line(entry: Entry, moved_from: str | None = None) -> str:
+    fields = entry._asdict() | {"moved_from": moved_from}
+    return json.dumps({name: value for name, value in fields.items() if value not in (None, "", 0)})

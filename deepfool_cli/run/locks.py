@@ -1,54 +1,88 @@
 """Who may use an output folder. The locks are the kernel's, so they die with their process."""
 
+import fcntl
 import os
 import re
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from filelock import FileLock, Timeout
-
-from ..errors import BusyError
+from ..errors import BusyError, WriteError, reason
 from .inputs import Shard
+
+STATE_PREFIX = ".deepfool-"
+
+
+def is_held(path: str) -> bool:
+    with open(path, "ab") as file:
+        return not _try_lock(file.fileno())
+
+
+def _try_lock(descriptor: int) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 class Locks:
-    def __init__(self, folder: str, state_folder: str, shard: Shard) -> None:
-        self._folder, self._state_folder, self._shard = folder, state_folder, shard
-        self._writing = FileLock(os.path.join(state_folder, "write.lock"))
-        self._own = self._lock_of(shard)
+    def __init__(self, folder: str, real_folder: str, shard: Shard) -> None:
+        self._folder, self._real, self._shard = folder, real_folder, shard
+        self._threads, self._depth = threading.RLock(), 0
+        self._writing, self._own = (
+            open(os.path.join(real_folder, f"{STATE_PREFIX}{name}.lock"), "ab")  # noqa: SIM115
+            for name in ("write", f"{shard.number}-of-{shard.total}")
+        )
 
-    def writing(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def writing(self) -> Iterator[None]:
         """Held briefly around each change to the folder."""
-        return self._writing.acquire(poll_interval=0.005)
+        with self._threads:
+            if not self._depth:
+                self._lock_for_writing()
+            self._depth += 1
+            try:
+                yield
+            finally:
+                self._depth -= 1
+                if not self._depth:
+                    fcntl.flock(self._writing, fcntl.LOCK_UN)
 
     def join(self) -> None:
         """Take this shard's place for the whole run. Only shards of one split can work side by side."""
         with self.writing():
-            try:
-                self._own.acquire(timeout=0)
-            except Timeout:
-                raise self.busy() from None
-            if any(other.total != self._shard.total for other in self.others_running()):
-                self.leave()
+            others = self.others_running()
+            if any(other.total != self._shard.total for other in others) or not _try_lock(self._own.fileno()):
                 raise self.busy()
 
     def leave(self) -> None:
-        self._own.release()
+        self._own.close()
+
+    def close(self, remove_files: bool) -> None:
+        with self._threads:
+            for file in (self._own, self._writing):
+                if remove_files:
+                    with suppress(OSError):
+                        os.remove(file.name)
+                file.close()
 
     def others_running(self) -> list[Shard]:
         """Call while `writing`, or the probe could be mistaken for a run."""
-        running = []
-        for name in os.listdir(self._state_folder):
-            match = re.fullmatch(r"([0-9]+)-of-([0-9]+)\.lock", name)
-            if match and (shard := Shard(int(match[1]), int(match[2]))) != self._shard:
-                try:
-                    with self._lock_of(shard).acquire(timeout=0):
-                        pass
-                except Timeout:
-                    running.append(shard)
-        return running
+        pattern = re.compile(re.escape(STATE_PREFIX) + r"([0-9]+)-of-([0-9]+)\.lock")
+        matches = filter(None, map(pattern.fullmatch, os.listdir(self._real)))
+        shards = {Shard(int(match[1]), int(match[2])): os.path.join(self._real, match[0]) for match in matches}
+        return [shard for shard, path in shards.items() if shard != self._shard and is_held(path)]
 
     def busy(self) -> BusyError:
         return BusyError(f"another run is using {self._folder}")
 
-    def _lock_of(self, shard: Shard) -> FileLock:
-        return FileLock(os.path.join(self._state_folder, f"{shard.number}-of-{shard.total}.lock"))
+    def _lock_for_writing(self) -> None:
+        try:
+            fcntl.flock(self._writing, fcntl.LOCK_EX)
+        except OSError as error:
+            raise WriteError(f"cannot lock {self._folder}: {reason(error)}; use a disk that supports flock") from error
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(self._writing.fileno()), os.stat(self._writing.name)):
+                return
+        fcntl.flock(self._writing, fcntl.LOCK_UN)
+        raise WriteError(f"{self._folder} was moved or deleted during the run")

@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from .. import __version__
-from ..classifier.card import Card, describe, is_card
+from ..classifier.card import Card, classes_option, describe, is_card
 from ..errors import UsageError
-from ..results import FORMAT_VERSION
+from ..files import file_sha256, file_stamp
+from ..results import FORMAT_VERSION, settings_of
 from ..settings import Settings
-from .ledger import file_stamp
 
 if TYPE_CHECKING:
     from ..classifier.model import Classifier
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 # These say where to find the model. Two runs may spell them differently and still mean the same one.
 MODEL_OPTIONS = ("model", "weights", "classes")
 MODEL_IDENTITY = {
-    "name": "model",
     "weights_sha256": "weights",
     "code_sha256": "model code",
     "preprocessing": "preprocessing",
     "class_names": "class names",
 }
+FINGERPRINT_TOLERANCE = 1e-3  # of the largest logit; machines differ by a hundredth of this
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Request:
         return {
             "model": absolute(self.model) if is_card(self.model) else self.model,
             "weights": absolute(self.weights),
-            "classes": absolute(self.classes),
+            "classes": classes_option(self.classes),
             "labels": self.labels if self.labels == "folders" else absolute(self.labels),
             **asdict(self.settings),
         }
@@ -55,6 +55,8 @@ class Request:
     def is_surely_the_model_of(self, manifest: dict[str, Any]) -> bool:
         """Whether the model can be vouched for without loading it, which would import torch."""
         asked, files = self.as_json(), manifest.get("model_files", {})
+        if manifest["model"].get("code_sha256") not in (None, manifest["model"].get("weights_file_sha256")):
+            return False  # the user's code can read any file
         return all(asked[option] == manifest["settings"].get(option) for option in MODEL_OPTIONS) and all(
             file_stamp(path) == stamp for path, stamp in files.items()
         )
@@ -62,7 +64,6 @@ class Request:
 
 def describe_model(classifier: "Classifier") -> dict[str, Any]:
     from ..classifier.model import weights_sha256
-    from ..classifier.pretrained import file_sha256
 
     model = {
         "name": classifier.name,
@@ -70,13 +71,14 @@ def describe_model(classifier: "Classifier") -> dict[str, Any]:
         "weights_file": classifier.weights_file,
         "weights_file_sha256": classifier.weights_file and file_sha256(classifier.weights_file),
         "code_sha256": classifier.code_file and file_sha256(classifier.code_file),
+        "fingerprint": classifier.module.fingerprint,
         "preprocessing": asdict(classifier.preprocessing),
         "class_names": classifier.class_names,
     }
     return json.loads(json.dumps(model))  # as it will read back, with lists for tuples
 
 
-def make_manifest(request: Request, card: Card, classifier: "Classifier") -> dict[str, Any]:
+def make_manifest(request: Request, card: Card, classifier: "Classifier", device: str) -> dict[str, Any]:
     import numpy
     import PIL
     import torch
@@ -88,24 +90,39 @@ def make_manifest(request: Request, card: Card, classifier: "Classifier") -> dic
         "format_version": FORMAT_VERSION,
         "settings": request.as_json(),
         "versions": {"deepfool": __version__, "python": platform.python_version(), **libraries},
+        "device": device,
         "model_files": {path: file_stamp(path) for path in files if path},
         "model": describe_model(classifier),
     }
 
 
 def model_differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    if stored["name"] != wanted["name"]:
+    """By content, whatever the model is called and wherever its files lie."""
+    found = [f"other {words}" for key, words in MODEL_IDENTITY.items() if stored.get(key) != wanted[key]]
+    if found and stored["name"] != wanted["name"]:
         return [f"model {stored['name']}, not {wanted['name']}"]
-    return [f"other {words}" for key, words in MODEL_IDENTITY.items() if stored.get(key) != wanted[key]]
+    if not found and (logits := stored.get("fingerprint")):
+        change = max(abs(old - new) for old, new in zip(logits, wanted["fingerprint"], strict=False))
+        if change > FINGERPRINT_TOLERANCE * max(map(abs, logits)):
+            return ["a model that gives other logits, so code or data that it uses has changed"]
+    return found
 
 
 def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    before, now = (
+        asdict(settings_of(run)) | {"labels": _kind(run["settings"].get("labels"))} for run in (stored, wanted)
+    )
     found = [
-        f"--{option.replace('_', '-')} {_shown(stored['settings'].get(option))}, not {_shown(value)}"
-        for option, value in wanted["settings"].items()
-        if option not in MODEL_OPTIONS and stored["settings"].get(option) != value
+        f"--{option.replace('_', '-')} {_shown(before[option])}, not {_shown(value)}"
+        for option, value in now.items()
+        if before[option] != value
     ]
     return found + (model_differences(stored["model"], wanted["model"]) if "model" in wanted else [])
+
+
+def _kind(labels: str | None) -> str | None:
+    """A table may move, since each input's label is checked by itself."""
+    return labels if labels in (None, "folders") else "FILE"
 
 
 def refuse_differences(folder: str, stored: dict[str, Any], wanted: dict[str, Any]) -> None:

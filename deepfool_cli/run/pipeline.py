@@ -1,7 +1,7 @@
 """From tasks to rows and file contents. Decoding, the attack and encoding overlap, in bounded memory."""
 
+import hashlib
 import queue
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,9 +13,10 @@ from ..engine.files.source import Source
 from ..engine.lanes import use_threads
 from ..engine.outcome import Outcome
 from ..errors import ImageError, UsageError
-from ..images.decode import open_image, read
+from ..images.decode import file_bytes, open_image, read
 from ..machine import cores, pixel_budget
 from ..results import Row, make_row
+from .gate import Gate
 from .task import Task
 
 TICK_SECONDS = 0.25
@@ -33,18 +34,32 @@ class Pipeline:
         batch, so that the same inputs always make the same batches, and so the same bytes."""
         self._attack, self._classifier, self._streaming = attack, classifier, streaming
         images_ahead = attack.lanes.count * attack.lanes.batch_size + cores()
-        self._decoding, self._encoding = _Gate(images_ahead), _Gate(images_ahead)
+        self._decoding, self._encoding = (Gate(images_ahead, pixel_budget()) for _ in range(2))
         # A lane with a batch keeps to the pixel budget itself. Lanes of one image each must share it.
-        self._attacking = _Gate(attack.lanes.count) if attack.lanes.count > 1 else None
+        self._attacking = Gate(attack.lanes.count, pixel_budget()) if attack.lanes.count > 1 else None
         self._codecs = ThreadPoolExecutor(cores(), initializer=use_threads, initargs=(1,))
         self._decoded: queue.SimpleQueue[tuple[Task, int, Future[Source]] | None] = queue.SimpleQueue()
         self._finished: queue.SimpleQueue[tuple[int, Future[Finished]] | BaseException | None] = queue.SimpleQueue()
         self._feed_failure: BaseException | None = None
+        self._attacker = threading.Thread(target=self._attack_all, daemon=True)
+        self._closing = threading.Event()
+
+    def __enter__(self) -> "Pipeline":
+        self._attacker.start()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        """Stops after the round in progress. Only a thread that waits for a stream's next path is left behind."""
+        self._closing.set()
+        self._decoding.open()
+        self._encoding.open()
+        self._wake_lanes()
+        self._attacker.join()
+        self._codecs.shutdown(cancel_futures=True)
 
     def run(self, tasks: Iterable[Task]) -> Iterator[Finished | None]:
         """Yields each result once it is ready, and None now and then while there is none."""
-        for work, arguments in ((self._feed, (tasks,)), (self._attack_all, ())):
-            threading.Thread(target=work, args=arguments, daemon=True).start()
+        threading.Thread(target=self._feed, args=(tasks,), daemon=True).start()
         while True:
             try:
                 item = self._finished.get(timeout=TICK_SECONDS)
@@ -64,6 +79,8 @@ class Pipeline:
             for task in tasks:
                 pixels = _pixel_count(task)
                 self._decoding.enter(pixels)
+                if self._closing.is_set():
+                    break
                 self._decoded.put((task, pixels, self._codecs.submit(self._decode, task)))
         except BaseException as failure:  # raised to the caller once the images before it are finished
             self._feed_failure = failure
@@ -75,12 +92,13 @@ class Pipeline:
         except UsageError as error:  # only in a stream; other labels are checked before the work starts
             raise ImageError(f"label {error}") from error
         preprocessing = self._classifier.preprocessing
-        picture = read(task.path if task.data is None else task.data, preprocessing.channels)
-        return Source.of(picture, preprocessing, self._attack.settings, label, task)
+        data, settings = file_bytes(task.path) if task.data is None else task.data, self._attack.settings
+        picture = read(data, preprocessing.channels, settings.white_level)
+        return Source.of(picture, preprocessing, settings, label, (task, hashlib.sha256(data).hexdigest()))
 
     def _attack_all(self) -> None:
         try:
-            self._attack.run(self._take, self._deliver, self._wake_lanes)
+            self._attack.run(self._take, self._deliver, self._wake_lanes, self._closing)
             self._finished.put(None)
         except BaseException as failure:
             self._finished.put(failure)
@@ -120,14 +138,18 @@ class Pipeline:
         self._finished.put((pixels, self._codecs.submit(make, *arguments)))
 
     def _encode(self, outcome: Outcome) -> Finished:
-        task, metrics = outcome.source.tag, outcome.metrics
+        (task, sha256), metrics = outcome.source.tag, outcome.metrics
         names = {
             f"{when}_name": self._classifier.class_names[metrics[f"{when}_class"]]
             for when in ("clean", "adv")
             if f"{when}_class" in metrics
         }
         facts = {"status": outcome.status, "message": outcome.message, "label": outcome.source.label}
-        return Finished(task, make_row(input=task.path, **facts, **metrics, **names), outcome.file())
+        return Finished(
+            task,
+            make_row(input=task.path, name=task.name, input_sha256=sha256, **facts, **metrics, **names),
+            outcome.file(),
+        )
 
 
 def _pixel_count(task: Task) -> int:
@@ -136,31 +158,3 @@ def _pixel_count(task: Task) -> int:
             return image.width * image.height
     except ImageError:  # decoding will meet it again, and report it
         return 0
-
-
-class _Gate:
-    """Limits the pictures in one stretch of the pipeline, by number and by pixels."""
-
-    def __init__(self, most_pictures: int) -> None:
-        self._most_pictures, self._most_pixels = most_pictures, pixel_budget()
-        self._pictures = self._pixels = 0
-        self._changed = threading.Condition()
-
-    def enter(self, pixels: int) -> None:
-        def has_room() -> bool:
-            fits = self._pictures < self._most_pictures and self._pixels + pixels <= self._most_pixels
-            return fits or not self._pictures
-
-        with self._changed:
-            self._changed.wait_for(has_room)
-            self._pictures, self._pixels = self._pictures + 1, self._pixels + pixels
-
-    def open(self) -> None:
-        with self._changed:
-            self._most_pictures = self._most_pixels = sys.maxsize
-            self._changed.notify_all()
-
-    def leave(self, pixels: int) -> None:
-        with self._changed:
-            self._pictures, self._pixels = self._pictures - 1, self._pixels - pixels
-            self._changed.notify_all()

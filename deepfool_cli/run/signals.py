@@ -1,4 +1,4 @@
-"""SIGINT and SIGTERM become an exception, which waits while a row is being recorded."""
+"""SIGINT, SIGTERM and SIGHUP become an exception, which waits while a row is being recorded."""
 
 import signal
 from collections.abc import Iterator
@@ -19,8 +19,16 @@ def raise_on_signals() -> None:
         if not _waiting or len(received) > 1:
             raise Interrupted
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, handle)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, handle)
+
+
+def die_by_any_received() -> None:
+    """A shell ends its loop only if the command died of the signal, and not if it exited with 130."""
+    if received:
+        signal.signal(received[0], signal.SIG_DFL)
+        signal.raise_signal(received[0])
 
 
 @contextmanager

@@ -4,8 +4,8 @@ import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
+from ..files import Stamp
 from ..results import Row, make_row
 
 
@@ -16,7 +16,7 @@ class Task:
     suffix: str = ""  # of the output
     keeps_extension: bool = False
     label: str | None = None
-    stamp: list[Any] = field(default_factory=list)
+    stamp: Stamp = field(default_factory=list)
     data: bytes | None = None  # the image itself, when it came on standard input
 
     def output_names(self) -> Iterator[str]:
@@ -27,4 +27,4 @@ class Task:
         yield from (f"{self.name}.{count}{self.suffix}" for count in itertools.count(2))
 
     def error_row(self, error: Exception) -> Row:
-        return make_row(input=self.path, status="error", message=str(error))
+        return make_row(input=self.path, name=self.name, status="error", message=str(error))

@@ -3,7 +3,7 @@ through torchvision's own transforms. Nothing here touches the tuned model or th
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -37,16 +37,21 @@ class Verifier:
         stored = run.manifest["settings"]
         if model is None and is_card(stored["model"]):  # a folder is only data, and a card can name code
             raise UsageError(f"this run used a model card; if you trust it, add --model {stored['model']}")
-        same_card = model is not None and is_card(model) and os.path.abspath(model) == stored["model"]
-        # Then the user expects a check of the run, and a transfer figure with exit code 0 would mislead.
+        card = describe(model or stored["model"], weights)
+        # A card of the run's name, wherever it now lies, is meant as a check of the run. A transfer figure with
+        # exit code 0 would mislead.
+        same_card = is_card(model or "") and os.path.basename(model or "") == os.path.basename(stored["model"])
         means_own = model is None or (same_card and not weights)
         classifier = load(
-            describe(model or stored["model"], stored["weights"] if means_own and not weights else weights)
+            replace(card, weights=stored["weights"]) if means_own and stored["weights"] and not weights else card
         )
         names = {"class_names": run.manifest["model"].get("class_names")}  # no verdict depends on them
         different = model_differences(run.manifest["model"], describe_model(classifier) | names)
         if different and means_own:
-            raise UsageError(f"the model has changed: {run.folder} was made with {'; '.join(different)}")
+            raise UsageError(
+                f"the model has changed, and differs from the run's: {run.folder} was made with "
+                f"{'; '.join(different)}. To measure transfer to it, give both --model and --weights"
+            )
         return cls(run, classifier, own_model=not different)
 
     def check(self, row: Row) -> None:
@@ -99,7 +104,7 @@ class Verifier:
 
     def _source(self, row: Row) -> Image.Image:
         """The picture that the output was made from: upright, and cropped if the output is."""
-        image = to_pillow(read(row["input"], self._run_preprocessing.channels).pixels)
+        image = to_pillow(read(row["input"], self._run_preprocessing.channels, self.run.settings.white_level).pixels)
         return _resize_and_crop(image, self._run_preprocessing) if self.run.settings.size == "model" else image
 
     def _answer(self, image: Loaded) -> int:

@@ -146,12 +146,15 @@ def test_a_download_with_the_wrong_hash_is_refused(served):
 def test_each_mirror_holds_the_very_file_that_torchvision_names():
     import timm
 
+    mirrored = set()
     for name in torchvision.models.list_models(module=torchvision.models):
         for entry in torchvision.models.get_model_weights(name):
             if repository := pretrained.mirror_of(name, entry.name):
+                mirrored.add(name)
                 config = timm.get_pretrained_cfg(repository.removeprefix("timm/"))
                 assert config.hf_hub_id == repository
                 assert config.url == entry.url or (name.startswith("densenet") and not config.url)
+    assert {"resnet18", "resnet50", "resnext50_32x4d", "wide_resnet50_2", "densenet121"} <= mirrored
 
 
 def write_card(folder, text):
@@ -236,7 +239,7 @@ def test_a_class_is_found_by_name_index_or_wordnet_id():
 
 
 def test_numbers_are_only_names_where_classes_are_named_by_other_numbers():
-    classes = ClassIndex(["1", "10", "2"], imagenet=False)
+    classes = ClassIndex(["1", "10", "2"])
     assert classes.find("2") == 2 and classes.find("1") == 0
     with pytest.raises(UsageError):
         classes.find("0")

@@ -12,7 +12,7 @@ import termios
 
 import pytest
 from PIL import Image
-from support import TINY_CARD, deepfool, environment, rows, start, wait_until, write_pictures
+from support import TINY_CARD, deepfool, environment, rows, srun, start, wait_until, write_pictures
 
 NOISY = """
 import os, support
@@ -51,18 +51,29 @@ def test_a_slow_producer_gets_each_result_at_once(inputs, card, tmp_path):
         assert run.wait(60) == 0
 
 
+FAILING_LANE = """
+from deepfool_cli.engine import loop
+from deepfool_cli.cli import main
+
+def advance(*arguments):
+    raise ZeroDivisionError("in the lane")
+
+loop.advance = advance
+main()
+"""
+
+
 def test_a_failing_lane_ends_a_stream_that_is_still_open(inputs, card, out):
-    program = "from deepfool_cli.engine import loop; loop.advance = None; from deepfool_cli.cli import main; main()"
-    command = [sys.executable, "-c", program, "attack", "--files-from", "-", "-o", out, "-m", card, "--batch-size", "1"]
-    with subprocess.Popen(command, env=environment(), stdin=subprocess.PIPE, text=True) as run:
+    command = [sys.executable, "-c", FAILING_LANE, "attack", "--files-from", "-", "-o", out, "-m", card]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*command, "--batch-size", "1"], env=environment(), text=True, **pipes) as run:
         print(inputs / "four.png", file=run.stdin, flush=True)
-        assert run.wait(120) == 1
+        assert run.wait(120) == 1 and "ZeroDivisionError: in the lane" in run.stderr.read()
 
 
 def test_launched_processes_refuse_to_share_a_pipe(out):
-    launched = environment(RANK="0", WORLD_SIZE="2")
     for name in ("-", "/dev/stdin"):
-        assert "in a file" in deepfool("attack", "--files-from", name, "-o", out, input="", env=launched, code=2).stderr
+        assert "in a file" in srun(0, 2, "attack", "--files-from", name, "-o", out, code=2).stderr
 
 
 def test_nul_separates_paths_in_and_out(card, tmp_path):
@@ -75,7 +86,7 @@ def test_nul_separates_paths_in_and_out(card, tmp_path):
 
 
 def test_a_closed_pipe_ends_quietly(inputs, card, out):
-    with start("attack", inputs, "-o", out, "-m", card, "--print", "path") as run:
+    with start("attack", inputs, "-o", out, "-m", card, "--print", "path", "-q") as run:
         run.stdout.close()
         assert (run.wait(120), run.stderr.read()) == (141, "")
     assert len(rows(out)) == 1

@@ -21,23 +21,26 @@ def many(tmp_path_factory):
 @pytest.mark.parametrize("seed", range(50 if os.environ.get("DEEPFOOL_TEST_ALL") else 4))
 def test_a_killed_run_resumes_whole(seed, many, card, out):
     chance = random.Random(seed)
-    command = ("attack", many, "-o", out, "-m", card, "--batch-size", chance.choice([1, 8, 64]), "--print", "jsonl")
-    with start(*command) as run:
-        printed = [run.stdout.readline() for _ in range(0 if seed % 5 == 0 else chance.randrange(1, 150))]
-        time.sleep(chance.uniform(0, 0.01 if printed else 4))
+    options = ("-o", out, "-m", card, "--batch-size", chance.choice([1, 8, 64]), "--print", "jsonl")
+    command = ("attack", many, *options)
+    with start(*command, "--files-from", "-") as run:  # the open list keeps it from ending before the kill
+        printed = [run.stdout.readline() for _ in range(0 if seed % 5 == 0 else chance.randrange(1, 80))]
+        time.sleep(chance.uniform(0, 0.01 if printed else 2))
         run.kill()
+        assert run.wait() == -signal.SIGKILL
+    assert not printed or "unfinished" in deepfool("report", out).stdout
     again = deepfool(*command).stdout.splitlines()
     assert not {json.loads(line)["input"] for line in printed} & {json.loads(line)["input"] for line in again}
     assert_complete(out, sorted(many.rglob("*.png")))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_stops_the_run_cleanly(number, many, card, out):
     with start("attack", many, "-o", out, "-m", card, "--batch-size", 1, "--refine", 200, "--print", "path") as run:
         run.stdout.readline()
         run.send_signal(number)
-        assert run.wait(60) == 128 + number
-        assert run.stderr.read() == ""
+        assert run.wait(60) == -number
+        assert run.stderr.read().count("\n") == 1  # the opening line
     assert 0 < len(rows(out)) < 150
     assert_complete(out, [row["input"] for row in rows(out)])
 
@@ -45,19 +48,19 @@ def test_a_signal_stops_the_run_cleanly(number, many, card, out):
 def test_a_folder_in_use_is_refused_until_its_run_dies(inputs, card, out):
     command = ("attack", inputs, "-o", out, "-m", card)
     with start("attack", "--files-from", "-", "-o", out, "-m", card) as waiting:
-        wait_until((out / ".deepfool/0-of-1.lock").exists)
+        wait_until((out / ".deepfool-0-of-1.lock").exists)
         for shard in ("0/1", "1/2"):
             assert "another run" in deepfool(*command, "--shard", shard, "--overwrite", code=75).stderr
         waiting.kill()
     deepfool(*command)
 
 
-@pytest.mark.parametrize("limit", [100, 5_000])
+@pytest.mark.parametrize("limit", [100, 30_000])
 def test_a_failing_write_exits_74_and_a_rerun_completes(limit, many, card, out):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 
-    command = ("attack", many, "-o", out, "-m", card)
+    command = ("attack", many, "-o", out, "-m", card, "-q")
     failed = deepfool(*command, code=74, preexec_fn=limit_file_size, env=environment(PYTHONDONTWRITEBYTECODE="1"))
     assert failed.stderr == f"deepfool: cannot write to {out}: File too large\n"
     deepfool(*command)
@@ -83,6 +86,6 @@ def test_two_torchrun_processes_match_one_even_when_a_rank_fails(many, card, tmp
     launcher += ["--master-port", str(20_000 + os.getpid() % 10_000)]
     both = subprocess.run([*launcher, *DEEPFOOL[1:], *arguments, tmp_path / "two"], env=environment(), timeout=300)
     assert both.returncode != 0
-    assert {"0-of-2.lock", "1-of-2.lock"} <= set(os.listdir(tmp_path / "two/.deepfool"))
+    assert {".deepfool-0-of-2.lock", ".deepfool-1-of-2.lock"} <= set(os.listdir(tmp_path / "two"))
     one, two = ([(row["input"], row["status"]) for row in rows(tmp_path / name)] for name in ("one", "two"))
     assert one == two and len(two) == 151

@@ -20,7 +20,7 @@ def canvas(request):
     chance = random.Random(request.param)
     size = [chance.choice([chance.randint(8, 60), chance.randint(60, 700)]) for _ in range(2)]
     resize = chance.choice([chance.randint(33, 50), (chance.randint(33, 50), chance.randint(33, 50))])
-    crop = (chance.randint(20, 33), chance.randint(20, 33))
+    crop = (chance.randint(20, 40), chance.randint(20, 40))  # sometimes larger than the resize
     pixels = np.random.default_rng(request.param).integers(0, 256, (*size, chance.choice([1, 3])), dtype=np.uint8)
     return Canvas(
         Picture(pixels), Preprocessing(resize, crop, chance.choice(["bilinear", "bicubic"]), (), ()), Settings()

@@ -10,7 +10,7 @@ from support import deepfool, picture, rows, write_pictures
 
 from deepfool_cli.errors import ImageError
 from deepfool_cli.images.decode import read
-from deepfool_cli.images.find import walk
+from deepfool_cli.images.find import Search
 
 
 def encoded(image, kind="PNG", **options):
@@ -40,7 +40,10 @@ def test_sixteen_bits_are_scaled():
 
 
 def header_only(width, height):
-    chunks = [b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0), b"IDAT"]
+    return png_of([b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0), b"IDAT"])
+
+
+def png_of(chunks):
     return b"\x89PNG\r\n\x1a\n" + b"".join(
         struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
     )
@@ -64,7 +67,7 @@ def test_a_folder_gives_its_images_by_content_or_extension_and_links_end(tmp_pat
     os.mkfifo(tmp_path / "in/pipe")
     for link, target in (("link", "../elsewhere"), ("a/loop", ".."), ("itself", "itself")):
         (tmp_path / "in" / link).symlink_to(target)
-    found = [os.path.relpath(path, tmp_path / "in") for path in walk(str(tmp_path / "in"))]
+    found = [os.path.relpath(path, tmp_path / "in") for path in Search().walk(str(tmp_path / "in"))]
     assert found == [*images[:3], "link/linked.png", images[3]]
 
 
@@ -101,3 +104,37 @@ def test_every_form_of_file_is_fooled_and_looks_like_its_source(data, out):
         shown = Image.new("RGB", source.size, "white")
         shown.paste(source, mask=source)
         assert np.abs(output(name) - np.asarray(shown)).mean() < 1, name
+
+
+def test_rarer_forms_are_found_and_read_as_a_viewer_shows_them(data):
+    paths = list(Search().walk(str(data / "more_forms")))
+    assert len(paths) == len(os.listdir(data / "more_forms"))
+    for path in paths:
+        kind = "rgb" if "rgb" in os.path.basename(path) else "grey"
+        expected = np.asarray(Image.open(data / f"more_forms/expected_{kind}.png").convert("RGB"), int)
+        assert np.abs(read(path, 3, 4095 if "12_in_16" in path else None).pixels - expected).max() <= 1, path
+
+
+def png_of_16_bit_colour(values):
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    header = b"IHDR" + struct.pack(">IIBBBBB", *values.shape[1::-1], 16, 2, 0, 0, 0)
+    return png_of([header, b"IDAT" + zlib.compress(rows), b"IEND"])
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_twelve_bits_in_sixteen_need_a_white_level(channels):
+    levels = np.random.default_rng(0).integers(0, 256, (4, 5, channels))
+    values = np.rint(levels * 4095 / 255).astype(np.uint16)
+    data = png_of_16_bit_colour(values) if channels == 3 else encoded(Image.fromarray(values[..., 0]))
+    with pytest.raises(ImageError, match="--white-level"):
+        read(data, channels)
+    assert np.array_equal(read(data, channels, 4095).pixels, levels)
+
+
+def test_raw_files_are_passed_over_and_counted(inputs, card, out):
+    picture(0).save(inputs / "photo.DNG", "TIFF")
+    (inputs / "notes.txt").touch()
+    said = deepfool("attack", inputs, "-o", out, "-m", card).stderr
+    assert len(rows(out)) == 4 and "1 .dng" in said and "1 .txt" in said
+    with pytest.raises(ImageError, match="RAW"):
+        read(str(inputs / "photo.DNG"), 3)

@@ -41,7 +41,7 @@ def test_every_figure(out):
     for key, expected in (centres | {"iterations": (5, 4), "gradients": (6, 5)}).items():
         assert (run[key]["mean"], run[key]["median"]) == pytest.approx(expected)
     assert run["rho_adv"] == pytest.approx(0.003)
-    assert [at["accuracy"] for at in run["robust_accuracy"]] == [4 / 5, 3 / 5, 2 / 5, 1 / 5]
+    assert [at["accuracy"] for at in run["robust_accuracy"]] == [4 / 6, 2 / 6, 1 / 6, 0]
     assert [tuple(item.values()) for item in run["weakest_classes"]] == [
         (3, "dog", 1, 0),
         (0, "ant", 2, 0.2),
@@ -56,20 +56,20 @@ def test_every_figure(out):
 
 def test_radii_are_in_the_runs_norm_and_whole_levels_count_as_within(out):
     (run,) = report(stored(out, norm="inf"), "--radius", "1/255", "--radius", "2/255")
-    assert [at["accuracy"] for at in run["robust_accuracy"]] == [3 / 5, 2 / 5]
+    assert [at["accuracy"] for at in run["robust_accuracy"]] == [2 / 6, 1 / 6]
 
 
 def test_runs_are_compared_on_the_inputs_that_they_share(tmp_path):
-    other = TABLE.replace("/p/a", "/p/z").replace(",0.3,", ",0.7,")
+    other = TABLE.replace("/p/a", "/p/z").replace(",0.3,", ",0.7,").replace(",0.4,", ",0.9,")
     runs = stored(tmp_path / "one"), stored(tmp_path / "two", other, format="npy", size="model")
     one, two = report(*runs, "--radius", 0.5)
     assert (one["inputs"], one["robust_accuracy"][0]["accuracy"], two["robust_accuracy"][0]["accuracy"]) == (
         5,
-        0.5,
-        0.75,
+        1 / 5,
+        2 / 5,
     )
     text = deepfool("report", *runs, "--radius", 0.5).stdout
-    assert all(words in text for words in ("upper bound", "8-bit grid", "in floats", "50.0%", "75.0%", "/p/f"))
+    assert all(words in text for words in ("upper bound", "8-bit grid", "in floats", "20.0%", "40.0%", "/p/f"))
 
 
 def test_the_table_prints_in_any_locale(out):
@@ -79,16 +79,16 @@ def test_the_table_prints_in_any_locale(out):
 
 def test_fail_under_gates_on_robust_accuracy(out):
     gate = ("report", stored(out), "-q", "--fail-under")
-    assert deepfool(*gate, 0.4, "--radius", 0.5).stderr == ""
-    assert "40.0%" in deepfool(*gate, 0.41, "--radius", 0.5, code=3).stderr
+    assert deepfool(*gate, 0.16, "--radius", 0.5).stderr == ""
+    assert "16.7%" in deepfool(*gate, 0.17, "--radius", 0.5, code=3).stderr
     assert "--radius" in deepfool(*gate, 0.4, code=2).stderr
 
 
 def test_a_run_of_nothing_but_errors_has_no_figures_and_fails_the_gate(out):
     header, *_, error = TABLE.splitlines()
     (run,) = report(stored(out, f"{header}\n{error}\n"))
-    assert run["l2"]["mean"] is run["clean_accuracy"] is run["robust_accuracy"][0]["accuracy"] is None
-    deepfool("report", out, "--radius", 1, "--fail-under", 0, "--html", out / "page.html", code=3)
+    assert run["l2"]["mean"] is run["clean_accuracy"] is None
+    deepfool("report", out, "--radius", 1, "--fail-under", 0.01, "--html", out / "page.html", code=3)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_a_run_of_nothing_but_errors_has_no_figures_and_fails_the_gate(out):
         ({"table": TABLE.replace(",", ";")}, "comma-separated header"),
         ({"table": TABLE.replace(",0.3,", ",nan,")}, "line 3"),
         ({"table": TABLE + "/p/g,g.png,fooled,0.2"}, "line 8"),
-        ({"version": 2}, "newer deepfool"),
+        ({"version": 3}, "newer deepfool"),
     ],
 )
 def test_a_folder_that_cannot_be_read_says_why(damage, message, out):

@@ -1,5 +1,6 @@
 import pytest
 from support import deepfool, rows, write_pictures
+from torchvision.datasets import ImageFolder
 
 from deepfool_cli.errors import UsageError
 
@@ -69,3 +70,54 @@ def test_the_photos_are_labelled_by_their_wordnet_folders(data, out):
     assert (found[0]["label"], found[0]["clean_name"]) == ("8", "hen")
     assert len({row["label"] for row in found}) == 96
     assert sum(row["status"] == "misclassified" for row in found) == 16
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "id,label\none,1\ntwo,3\nthree,0\nfour,4",
+        "a/one.png 1\na/two.jpg 3\nb/three.png 0\nfour.png 4",
+        "Filename;Width;Roi.X1;ClassId\none.png;40;2;1\ntwo.jpg;40;2;3\nthree.png;40;2;0\nfour.png;40;2;4",
+    ],
+)
+def test_the_tables_of_kaggle_imagenet_and_gtsrb_are_read(table, attack, inputs, tmp_path):
+    (tmp_path / "labels.csv").write_text(table)
+    assert [row["label"] for row in attack(inputs, labels=tmp_path / "labels.csv")] == [1, 3, 0, 4]
+
+
+@pytest.mark.parametrize("table", ["image,fold\none.png,0", "photo,fold,width\none.png,0,40"])
+def test_a_column_that_may_not_be_labels_is_refused_by_name(table, attack, inputs, tmp_path):
+    (tmp_path / "labels.csv").write_text(table)
+    with pytest.raises(UsageError, match=r"'fold'.* headed label or class"):
+        attack(inputs, labels=tmp_path / "labels.csv")
+
+
+@pytest.fixture
+def unnamed(tmp_path):
+    """A card for twelve classes with no names."""
+    (tmp_path / "twelve.py").write_text("import support\nnet = lambda: support.tiny(12)")
+    (tmp_path / "twelve.toml").write_text('architecture = "twelve.py:net"\nresize = 16')
+    return tmp_path / "twelve.toml"
+
+
+def as_image_folder(found, inputs):
+    return sorted((row["input"], row["label"]) for row in found) == sorted(ImageFolder(inputs).samples)
+
+
+def test_word_folders_name_an_unnamed_models_classes(unnamed, attack, tmp_path):
+    inputs = write_pictures(tmp_path / "in", [f"{letter}x/1.png" for letter in "aBcDeFgHiJkL"])
+    assert as_image_folder(attack(inputs, model=unnamed, labels="folders"), inputs)
+    with pytest.raises(UsageError, match="--classes"):
+        attack(inputs / "ax", model=unnamed, labels="folders", overwrite=True)
+
+
+def test_number_folders_that_sort_otherwise_must_be_explained(unnamed, attack, tmp_path):
+    inputs = write_pictures(tmp_path / "in", [f"{number}/1.png" for number in range(12)])
+    options = {"model": unnamed, "labels": "folders", "overwrite": True}
+    for given in (inputs, inputs / "2"):
+        with pytest.raises(UsageError, match=r"--classes folders.*--classes indices"):
+            attack(given, **options)
+    assert as_image_folder(attack(inputs, classes="folders", **options), inputs)
+    assert all(row["name"] == f"{row['label']}/1.png" for row in attack(inputs, classes="indices", **options))
+    padded = write_pictures(tmp_path / "padded", [f"{number:02}/1.png" for number in range(12)])
+    assert as_image_folder(attack(padded, **options), padded)

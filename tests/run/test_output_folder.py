@@ -26,9 +26,9 @@ def test_the_output_mirrors_the_input_with_every_column(attack, inputs, out):
         *("input", "output", "status", "l2", "iterations", "clean_class", "clean_name", "clean_prob", "adv_class"),
         *("adv_name", "adv_prob", "linf", "l2_model", "rho", "gradients", "label", "message"),
     ]
-    assert [column for column, cell in rows(out)[0].items() if not cell] == ["label", "message"]
+    assert [column for column, cell in rows(out)[0].items() if not cell] == ["label", "message", "searched"]
     manifest = json.loads((out / "run.json").read_text())
-    assert (manifest["format_version"], manifest["settings"]["method"]) == (1, "fast")
+    assert (manifest["format_version"], manifest["settings"]["method"]) == (2, "fast")
     assert manifest["model"]["preprocessing"]["crop"] == [16, 16] and manifest["versions"]["torch"] == torch.__version__
 
 
@@ -125,8 +125,8 @@ def test_a_moved_folder_resumes_and_a_damaged_table_is_rewritten(attack, inputs,
     before = contents(out)
     moved = shutil.copytree(out, tmp_path / "moved", copy_function=shutil.copy)
     (moved / "results.csv").write_bytes(before["results.csv"][:300])
-    with open(moved / ".deepfool/ledger.jsonl", "a") as ledger:
-        ledger.write('\n["/cut/short", [1, ')
+    with open(moved / ".deepfool-ledger.jsonl", "a") as ledger:
+        ledger.write('\n{"input": "/cut/short", "stamp": [1, ')
     assert attack(inputs, output=moved) == []
     assert contents(moved) == before
 
@@ -181,8 +181,8 @@ def test_nothing_outside_the_folder_is_written_or_deleted(attack, inputs, out, t
     outside = shutil.move(out / "a", tmp_path / "outside")
     (out / "a").symlink_to(outside)
     shutil.copy(out / "four.png", tmp_path / "copy.png")
-    ledger = out / ".deepfool/ledger.jsonl"
-    ledger.write_text(ledger.read_text().replace('"four.png"', '"../copy.png"'))
+    ledger = out / ".deepfool-ledger.jsonl"
+    ledger.write_text(ledger.read_text().replace('"output": "four.png"', '"output": "../copy.png"'))
     assert [row["status"] for row in attack(inputs, overwrite=True)] == ["error", "error", "fooled", "fooled"]
     assert sorted(os.listdir(outside)) == ["one.png", "two.png"] and (tmp_path / "copy.png").exists()
 

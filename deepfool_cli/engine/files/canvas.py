@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import interpolate, pad
 
 from ...errors import ImageError
 from ...images import encode
@@ -64,7 +65,8 @@ def axis(length: int, resized: int, start: int, crop: int, interpolation: str) -
         kernel = (1 - t).clamp_min(0)
     else:  # Keys' cubic with a = −0.5, as in Pillow
         kernel = torch.where(t < 1, (1.5 * t - 2.5) * t * t + 1, ((2.5 - 0.5 * t) * t - 4) * t + 2) * (t < 2)
-    resize_transpose = kernel * (scale / kernel.sum(0))
+    in_picture = (centres > 0) & (centres < length)  # a crop can be larger than the resize
+    resize_transpose = torch.where(in_picture, kernel * (scale / kernel.sum(0)), 0)
 
     count = min(crop, len(resize_transpose))
     # One from each stretch, at a random place in it: a regular pattern could lock onto the kernel's.
@@ -124,15 +126,18 @@ class Canvas:
 
         def resize(image: Tensor, height: int, width: int) -> Tensor:
             mode = self.preprocessing.interpolation
-            return torch.nn.functional.interpolate(image, (height, width), mode=mode, antialias=True)
+            return interpolate(image, (height, width), mode=mode, antialias=True)
 
+        down, across = (
+            (-window.start, window.stop - side) for window, side in zip(self.window, self.resized, strict=True)
+        )
         # torch resizes across and then down. Doing the first by strips needs no float copy of the file.
         narrow = torch.zeros(1, pixels.shape[2], len(pixels), self.preprocessing.crop[1], device="cpu")
         for top in range(self.rows.span.start, self.rows.span.stop, self.strip_height):
             strip = torch.from_numpy(pixels[top : top + self.strip_height]).permute(2, 0, 1)[None].float()
             height = strip.shape[2]
-            narrow[:, :, top : top + height] = resize(strip, height, self.resized[1])[..., self.window[1]]
-        return resize(narrow, self.resized[0], narrow.shape[3])[0, :, self.window[0]].clamp(0, 255).round()
+            narrow[:, :, top : top + height] = pad(resize(strip, height, self.resized[1]), across)
+        return pad(resize(narrow, self.resized[0], narrow.shape[3])[0], (0, 0, *down)).clamp(0, 255).round()
 
     def _norms(self, pixels: Pixels, source: Pixels) -> tuple[float, float]:
         squares = largest = 0.0

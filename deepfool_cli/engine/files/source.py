@@ -1,7 +1,8 @@
 """An image made ready for the attack."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ class Source:
     icc_profile: bytes | None
     label: int | None
     tag: Any  # the caller's, to tell which outcome is whose
+    enlargement: float = 1  # the pixels that the model sees for each of the file's, if the file has fewer
 
     @property
     def pixel_count(self) -> int:
@@ -33,10 +35,12 @@ class Source:
     ) -> "Source":
         seen = preprocessing.view(picture.pixels)
         size = picture.pixels.shape[:2]
+        enlargement = prod(preprocessing.resized(*size)) / prod(size) if prod(size) < prod(preprocessing.crop) else 1
         if settings.size == "model" or size == preprocessing.resized(*size) == preprocessing.crop:
-            return cls.of_input(Picture(seen, picture.icc_profile), settings, label, tag)
+            source = cls.of_input(Picture(seen, picture.icc_profile), settings, label, tag)
+            return replace(source, enlargement=enlargement)
         canvas = Canvas(picture, preprocessing, settings)
-        return cls(seen, canvas, canvas.pixel_subset(), picture.icc_profile, label, tag)
+        return cls(seen, canvas, canvas.pixel_subset(), picture.icc_profile, label, tag, enlargement)
 
     @classmethod
     def of_input(cls, picture: Picture, settings: Settings, label: int | None, tag: Any) -> "Source":

@@ -1,0 +1,88 @@
+"""Deciding what the labels mean for this model, before any work is done."""
+
+import logging
+import os
+from dataclasses import replace
+from typing import Any
+
+from ..classifier.card import FOLDERS, INDICES
+from ..classifier.model import Classifier
+from ..errors import UsageError, some_of
+from ..results import is_run_folder
+from .labels import Labels
+from .manifest import Request
+
+log = logging.getLogger(__name__)
+
+
+def with_classes_named(
+    classifier: Classifier,
+    request: Request,
+    stored: dict[str, Any] | None,
+    labels: Labels | None,
+    inputs: dict[str, str | None],
+    streaming: bool,
+) -> Classifier:
+    """`inputs` are those met so far, with their labels."""
+    count = len(classifier.class_names)
+    earlier = tuple(stored["model"]["class_names"]) if stored else ()
+    same_option = stored and stored["settings"].get("classes") == request.as_json()["classes"]
+    # A run keeps the reading that it began with. Format 1 read class files and checkpoints more literally.
+    if stored and same_option and len(earlier) == count and (not classifier.names_known or "migrated_from" in stored):
+        classifier = replace(classifier, class_names=earlier)
+    elif request.classes == FOLDERS:
+        classifier = _named_by(classifier, _class_folders(inputs, count, look_around=True))
+    elif request.labels == "folders" and request.classes != INDICES and not classifier.names_known:
+        classifier = _without_names(classifier, _class_folders(inputs, count, look_around=streaming))
+    if labels:
+        _check(classifier, labels.listed() | set(filter(None, inputs.values())))
+    return classifier
+
+
+def _class_folders(inputs: dict[str, str | None], count: int, look_around: bool) -> list[str]:
+    """In the order of torchvision's ImageFolder. The inputs may cover only some, whose neighbours are the rest."""
+    folders = {os.path.dirname(path) for path in inputs}
+    if look_around and folders and len(set(map(os.path.basename, folders))) < count:
+        with os.scandir(os.path.dirname(min(folders))) as entries:
+            folders |= {e.path for e in entries if e.is_dir() and e.name[0] != "." and not is_run_folder(e.path)}
+    return sorted(set(map(os.path.basename, folders)))
+
+
+def _named_by(classifier: Classifier, folders: list[str]) -> Classifier:
+    if len(folders) != (count := len(classifier.class_names)):
+        raise UsageError(
+            f"the model has {count} classes, but the inputs lie in {len(folders)} folders ({some_of(folders)}); "
+            "list the classes in order in a file, and give it with --classes"
+        )
+    log.info("taking the classes from the folders, in ImageFolder's order: %s", some_of(folders))
+    return replace(classifier, class_names=tuple(folders), class_aliases=(), names_known=True)
+
+
+def _without_names(classifier: Classifier, folders: list[str]) -> Classifier:
+    if not all(name.isdecimal() for name in folders):
+        return _named_by(classifier, folders)
+    indices = classifier.class_names
+    padded = any(name != str(int(name)) for name in folders)
+    as_trained = folders if len(folders) == len(indices) else [] if padded else sorted(indices)
+    if moved := [(name, index) for index, name in enumerate(as_trained) if int(name) != index and name in folders]:
+        raise UsageError(
+            f"the folder {moved[0][0]} is class {moved[0][1]} in ImageFolder's order. If the model was trained that "
+            "way, add --classes folders; if a folder's number is its class, add --classes indices"
+        )
+    return classifier
+
+
+def _check(classifier: Classifier, texts: set[str]) -> None:
+    faults = []
+    for text in sorted(texts):
+        try:
+            classifier.classes.find(text)
+        except UsageError as error:
+            faults.append(f"label {error}")
+        if len(faults) > 3:  # each suggestion searches every class name
+            faults[3] = "and more"
+            break
+    if faults and not classifier.names_known:
+        faults.append("name the model's classes with --classes")
+    if faults:
+        raise UsageError("; ".join(faults))

@@ -1,0 +1,93 @@
+"""The gate passes only on evidence."""
+
+import json
+
+import pytest
+from support import TINY_CARD, deepfool, rows, write_pictures
+
+from deepfool_cli.report.evidence import suspicion
+
+
+def gate(*folders, radius=0.001, under=0.5, code=3):
+    done = deepfool("report", *folders, "--radius", radius, "--fail-under", under, "--json", code=code)
+    return json.loads(done.stdout)["runs"][0], done.stderr
+
+
+def accuracy(run):
+    return run["robust_accuracy"][0]["accuracy"]
+
+
+@pytest.fixture
+def twenty(tmp_path):
+    return write_pictures(tmp_path / "in", [f"{n:02}.png" for n in range(20)])
+
+
+def test_one_shard_is_unfinished_until_the_others_have_run(attack, twenty, card, out):
+    done = len(attack(twenty, shard="0/2"))
+    run, said = gate(out)
+    assert accuracy(run) is None and f"unfinished: {done} of 20" in said
+    assert "unfinished" in deepfool("verify", out, "-m", card).stderr
+    attack(twenty / rows(out)[0]["name"])  # a smaller job in the same folder does not finish the first
+    gate(out)
+    attack(twenty, shard="1/2")
+    assert accuracy(gate(out, code=0)[0]) == 1
+
+
+def test_errors_count_against_the_gate(attack, twenty, out):
+    for path in sorted(twenty.iterdir())[1:]:
+        path.write_text("")
+    attack(twenty)
+    assert accuracy(gate(out)[0]) == 1 / 20
+
+
+def test_clean_accuracy_counts_an_image_whose_attack_was_an_error(attack, tmp_path, out):
+    (tmp_path / "flat.py").write_text(
+        "from support import *\nnet = lambda: affine(torch.zeros(5, 768), torch.arange(5.0))"
+    )
+    (tmp_path / "c.toml").write_text(TINY_CARD.replace("support:tiny", "flat.py:net"))
+    attack(write_pictures(tmp_path / "in", ["eel/1.png", "ant/1.png"]), model=tmp_path / "c.toml", labels="folders")
+    run, _ = gate(out)
+    assert (run["counts"]["error"], run["clean_accuracy"], accuracy(run)) == (1, 0.5, 0)
+
+
+@pytest.mark.parametrize(("options", "reason"), [({"format": "jpeg"}, "JPEG"), ({"target": "bee"}, "targeted")])
+def test_jpeg_and_targets_give_no_robust_accuracy(options, reason, attack, inputs, out):
+    attack(inputs, **options)
+    run, said = gate(out, under=0)
+    assert accuracy(run) is None and reason in said
+
+
+def test_a_search_that_was_cut_short_vouches_only_for_where_it_went(attack, twenty, out):
+    searched = [row["searched"] for row in attack(twenty, max_iter=1, method="paper") if row["status"] == "not_fooled"]
+    assert searched
+    assert accuracy(gate(out, radius=50, under=0.01)[0]) == 0
+    assert accuracy(gate(out, radius=0.99 * min(searched), under=0, code=0)[0]) >= len(searched) / 20
+
+
+def test_each_run_is_gated_on_all_its_rows(attack, twenty, tmp_path):
+    found = sorted(attack(twenty, output=tmp_path / "full"), key=lambda row: row["distance"])
+    attack(found[-1]["input"], output=tmp_path / "partial")
+    run, said = gate(tmp_path / "full", tmp_path / "partial", radius=found[-2]["distance"])
+    assert run["left_out"] == 19 and "full" in said and "5.0%" in said
+
+
+@pytest.mark.parametrize("size", ["original", "model"])
+def test_a_small_file_is_measured_in_its_own_pixels(size, attack, tmp_path, out):
+    found = attack(write_pictures(tmp_path / "in", ["1.png", "2.png", "3.png"], size=(5, 5)), size=size)
+    for row in found:
+        assert row["distance"] == pytest.approx(row["l2"] if size == "original" else row["l2_model"] / 4, rel=1e-5)
+    assert accuracy(gate(out, radius=max(row["distance"] for row in found))[0]) == 0
+
+
+def test_chance_and_one_answer_are_suspect_but_a_sound_model_is_not():
+    assert "near chance" in suspicion({(label, (label + (label > 1)) % 12): 10 for label in range(12)}, 12)
+    assert "one answer" in suspicion({(None, 1): 39, (None, 2): 1}, 10)
+    assert suspicion({(0, 0): 70, (1, 1): 20, (1, 0): 10}, 2) is suspicion({(3, 3): 50}, 10) is None
+
+
+def test_the_summary_and_the_report_lead_with_a_suspicion(attack, twenty, card, tmp_path, out):
+    wrong = [f"{row['input']},{(row['clean_class'] + n % 4 + 1) % 5}" for n, row in enumerate(attack(twenty))]
+    (tmp_path / "labels.csv").write_text("\n".join(wrong))
+    command = ("attack", twenty, "-o", out, "-m", card, "--labels", tmp_path / "labels.csv", "--overwrite", "-q")
+    assert "check" in deepfool(*command).stderr.lower()
+    assert "check" in deepfool("report", out).stdout.splitlines()[0].lower()

@@ -73,6 +73,8 @@ def _lines(text: str) -> list[Any]:
     lines = [line for raw in text.splitlines() if (line := raw.strip(" \t,;\xa0"))]
     if len(lines) == 1:
         return [name.strip() for name in re.split(r"[,;\t]", lines[0])]
+    if table := _named_column(lines):
+        return table
     bare = [line.replace('"', "") for line in lines]
     for pattern, order in ((NUMBER_FIRST, (1, 2)), (NUMBER_LAST, (2, 1))):
         matches = [pattern.fullmatch(line) for line in bare]
@@ -84,6 +86,25 @@ def _lines(text: str) -> list[Any]:
         if counts_lines and headings <= 3 and len(pairs) == len(lines) - headings:
             return _Numbered((number, name.strip("' ")) for number, name in pairs)
     return [next(csv.reader([line]))[0] if line[0] == line[-1] == '"' else line for line in lines]
+
+
+def _named_column(lines: list[str]) -> list[Any]:
+    """The numbers and names of a table that has further columns, as its headings show."""
+    for separator in ",;\t|":
+        for start in range(min(3, len(lines))):
+            headings, *rows = ([cell.strip() for cell in row] for row in csv.reader(lines[start:], delimiter=separator))
+            if len(headings) < 3 or not rows or any(heading.isdecimal() for heading in headings):
+                continue
+            columns = [[row[index] if index < len(row) else "" for row in rows] for index in range(len(headings))]
+            counting = [column for column in columns if all(map(str.isdecimal, column))]
+            if not counting:
+                continue
+            texts = {head: column for head, column in zip(headings, columns, strict=True) if column not in counting}
+            for word in ("name", "class", "label"):
+                if len(named := [column for head, column in texts.items() if word in head.lower()]) == 1:
+                    return _Numbered(zip(counting[0], named[0], strict=True))
+            raise ValueError(f"it has the columns {', '.join(headings)}; head the one with the names `name`")
+    return []
 
 
 def _spellings(entry: Any) -> tuple[str, ...]:

@@ -26,6 +26,7 @@ CLASS_FILES = [
     "\n".join(f"{name}\t{index}" for index, name in SHUFFLED),
     "\n".join(f"n0144076{index} {name}, Tinca tinca" for index, name in enumerate(NAMES)),
     "\r\n".join(f'"{name}";;' for name in NAMES),
+    "id;group;Name\n" + "\n".join(f"{index};animal;{name}" for index, name in SHUFFLED),
     ", ".join(NAMES),
     json.dumps(NAMES),
     json.dumps({index: [f"n0144076{index}", name] for index, name in SHUFFLED}),

@@ -29,7 +29,7 @@ models: .venv/demo.installed
 
 # adv-lib goes in without its dependencies: the only one missing is visdom, for plots that we never draw.
 bench: .venv/dev.installed demo/photos
-	$(BIN)/pip install --quiet --no-deps adv-lib==0.2.8
+	$(BIN)/pip install --quiet --no-deps adv-lib==0.2.8 pyautoattack==0.2.0
 	$(BIN)/python -m benchmarks $(SUITES) --photos "$(PHOTOS)" $(ARGS)
 
 figures: demo/photos

@@ -10,14 +10,14 @@ import torch
 from deepfool_cli.images.find import Search
 from deepfool_cli.machine import cores
 
-from . import attacks, hardened, process
+from . import attacks, evaluation, hardened, process
 
 SUITES = {
     suite.__name__: suite
     for suite in (
         *(attacks.foolbox, attacks.refine, attacks.floats, attacks.linf, attacks.options, attacks.share),
         *(attacks.mnist, attacks.rho, process.startup, process.scale, process.large, process.page),
-        hardened.hardened,
+        *(hardened.hardened, evaluation.autoattack, evaluation.apgd),
     )
 }
 
@@ -41,8 +41,8 @@ def main() -> None:
         parser.error(f"no photos in {arguments.photos}")
     if {"mnist", "rho"} & set(arguments.suites) and not arguments.mnist:
         parser.error("the mnist and rho suites need --mnist")
-    if "hardened" in arguments.suites and not arguments.hardened:
-        parser.error("the hardened suite needs --hardened")
+    if {"hardened", "autoattack"} & set(arguments.suites) and not arguments.hardened:
+        parser.error("the hardened and autoattack suites need --hardened")
     count = min(arguments.count or len(paths), len(paths))
     arguments.paths = [paths[index * len(paths) // count] for index in range(count)]
 

@@ -62,6 +62,17 @@ def fab(model: nn.Module, images: Tensor, classes: Tensor, norm: float) -> Tenso
     return _adv_lib().fab(model, images, classes, norm=norm, n_iter=100)
 
 
+def autoattack(model: nn.Module, images: Tensor, labels: Tensor, norm: str, radius: float) -> Tensor:
+    from pyautoattack import AutoAttack
+
+    attack = AutoAttack(model, norm=f"L{norm}", eps=radius, seed=0, device=images.device)
+    return attack.run_standard_evaluation(images, labels, batch_size=len(images))[0]
+
+
+def apgd(model: nn.Module, images: Tensor, labels: Tensor, norm: str, radius: float) -> Tensor:
+    return _adv_lib().apgd(model, images, labels, eps=radius, norm=float(norm), n_iter=100, loss_function="ce")
+
+
 def sdf(model: nn.Module, images: Tensor, classes: Tensor) -> Tensor:
     """Limited to each image's top 10 classes; it would otherwise take a gradient for all of them."""
 

@@ -42,6 +42,7 @@ COLUMNS: dict[str, type] = {
     "searched": float,
     "name": str,
     "input_sha256": str,
+    "gradient_check": str,
 }
 FIRST_COLUMNS = list(COLUMNS)[:18]  # every format has these; the rest are empty where a file lacks them
 STATUSES: tuple[Status, ...] = get_args(Status)
@@ -175,6 +176,12 @@ class StoredRun:
     settings: Settings
     rows: list[Row]
     unfinished: str | None = None  # how, in words
+    left_out: int = 0  # rows, for a comparison
+    alias: str | None = None  # for a folder that is not kept
+
+    @property
+    def title(self) -> str:
+        return self.alias or self.folder
 
     @classmethod
     def read(cls, folder: str) -> "StoredRun":

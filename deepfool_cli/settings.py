@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Final, Literal, get_args
 
 from .errors import UsageError
 
 Method = Literal["fast", "paper", "fgsm"]
+EVALUATE: Final = "evaluate"  # the method of the command of that name
 Norm = Literal["2", "inf"]
 Size = Literal["original", "model"]
 Format = Literal["png", "jpeg", "npy"]
@@ -19,7 +20,7 @@ SUFFIXES = {"png": ".png", "jpeg": ".jpg", "npy": ".npy"}
 
 @dataclass(frozen=True)
 class Settings:
-    method: Method = "fast"
+    method: Method | Literal["evaluate"] = "fast"
     candidates: int | Literal["all"] = 10
     overshoot: float = DEFAULT_OVERSHOOT
     max_iter: int = 50
@@ -30,10 +31,12 @@ class Settings:
     format: Format = "png"
     quality: int = DEFAULT_QUALITY
     white_level: int | None = None
+    radii: tuple[float, ...] = ()  # those that `evaluate` was asked about; it stops short of any other
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "radii", tuple(sorted(set(self.radii))))
         for name, kind in (("method", Method), ("norm", Norm), ("size", Size), ("format", Format)):
-            if (value := getattr(self, name)) not in get_args(kind):
+            if (value := getattr(self, name)) not in get_args(kind) and (name, value) != ("method", EVALUATE):
                 raise UsageError(f"{name} must be one of {', '.join(get_args(kind))}, not {value!r}")
         enough_candidates = isinstance(self.candidates, int) and self.candidates >= 2
         rules = {
@@ -63,6 +66,10 @@ class Settings:
         if given.get("format") == "npy":
             given.setdefault("size", "model")
         return cls(**given)  # type: ignore[arg-type]  # __post_init__ checks the values
+
+    @classmethod
+    def for_evaluation(cls, norm: Norm, radii: tuple[float, ...], white_level: int | None = None) -> "Settings":
+        return cls(EVALUATE, 20, norm=norm, size="model", format="npy", white_level=white_level, radii=radii)
 
     @property
     def on_grid(self) -> bool:

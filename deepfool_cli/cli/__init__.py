@@ -12,19 +12,23 @@ from .. import __version__
 from ..errors import DeepFoolError
 from ..run import signals
 from .attack import attack
+from .evaluate import evaluate
 from .models import models
 from .report import report
 from .streams import fill_closed_streams, one_line
 from .verify import verify
 
 
-@click.group(commands=[attack, verify, report, models], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[attack, evaluate, verify, report, models], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, prog_name="deepfool")
 def deepfool() -> None:
     """Find the smallest change that fools an image classifier, and still fools it once saved.
 
     \b
       deepfool attack photos/ -o out/
+      deepfool evaluate photos/ --labels folders --radius linf:1/255
       deepfool report out/ --html report.html
     """
 

@@ -46,7 +46,7 @@ class RowPrinter:
             self._out.write(os.fsencode(path + self._path_end))
 
 
-def log_summary(summary: Summary, shard: Shard, passed_over: Counter[str], folder: str) -> None:
+def log_summary(summary: Summary, shard: Shard, passed_over: Counter[str], folder: str | None) -> None:
     if doubt := suspicion(summary.answers, summary.class_count):
         labelled = any(label is not None for label, _ in summary.answers)
         log.log(logging.WARNING if labelled else logging.INFO, "%s", doubt)
@@ -65,4 +65,6 @@ def log_summary(summary: Summary, shard: Shard, passed_over: Counter[str], folde
         facts.append(f"{summary.seconds:.1f} s, {total / summary.seconds:.3g} images/s")
     if summary.unlabelled:
         log.warning("%d of the inputs have no row in the labels table, so they have no label", summary.unlabelled)
-    log.info("%s; results in %s", "; ".join(facts), os.path.join(folder, RESULTS))
+    if folder:
+        facts.append(f"results in {os.path.join(folder, RESULTS)}")
+    log.info("%s", "; ".join(facts))

@@ -64,6 +64,7 @@ class Point(Rows):
     l2: Tensor  # of the file against the source
     linf: Tensor
     writable: Tensor  # the output format can hold it
+    blind: Tensor  # found without gradients
 
 
 @dataclass(frozen=True)

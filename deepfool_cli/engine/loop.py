@@ -12,7 +12,7 @@ from torch import Tensor
 from ..classifier.device import is_out_of_memory
 from ..classifier.probe import Probe
 from ..errors import UsageError
-from .batch import Batch, Cost, Fault
+from .batch import Batch, Cost
 from .files.render import render
 from .files.source import Source
 from .files.subset import stacked
@@ -74,7 +74,7 @@ def advance(
     """One round: a forward pass, its verdict, and a step for each image that still needs one."""
     # Later stages come first, so that rows stay in order as images move up.
     batch, probe = _look(list(groups.values())[::-1], newcomers, judge)
-    end = len(batch) - len(newcomers)
+    end, retired = len(batch) - len(newcomers), judge.retires(batch)
     passing = torch.arange(end, len(batch), device=judge.network.device)  # on their way to the next stage
     moved: Groups = {}
     for stage in stages:
@@ -85,7 +85,7 @@ def advance(
         if not states:
             continue
         part, state = batch[rows], Rows.join(states)
-        done = stage.done(part, state) | (part.verdict.fault != Fault.NONE)
+        done = stage.done(part, state) | retired[rows]
         passing = rows[done]
         if len(staying := where_true(~done)):
             moved[stage] = _step(stage, part[staying], state[staying], probe[rows[staying]], judge)
@@ -114,7 +114,7 @@ def _step(stage: Stage[Any], batch: Batch, state: Rows, probe: Probe, judge: Jud
     if (stuck := ~(r.flatten(1).sum(1) + cap).isfinite()).any():
         r, cap = r.masked_fill(per_image(stuck), 0), cap.masked_fill(stuck, 0)
     on_grid = judge.settings.on_grid and not stage.in_floats
-    point = render(batch.clean, r, cap, on_grid, on_grid == judge.settings.on_grid, judge.spread)
+    point = render(batch.clean, r, cap, on_grid, on_grid == judge.settings.on_grid, stage.blind, judge.spread)
     gradients = probe.gradients_taken
     cost = Cost(batch.cost.iterations + (gradients > 0) * stage.iterates, batch.cost.gradients + gradients)
     return Group(replace(batch, point=point, survey=step.survey or batch.survey, cost=cost), state, stuck)

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from ..images import encode
 from ..images.decode import Picture
-from ..settings import Settings, Status
-from .batch import Batch, Fault, Point
+from ..settings import EVALUATE, Settings, Status
+from .batch import Batch, Fault
+from .distance import distance
 from .files.source import Source
 from .norms import NORMS
 
@@ -48,31 +49,37 @@ def outcomes(batch: Batch, settings: Settings) -> list[Outcome]:
         gradients=batch.cost.gradients,
     )
     once_fooled = _by_image(
-        l2=best.l2.double() / 255,
-        linf=best.linf.double() / 255,
+        l2=(best.l2.double() if settings.on_grid else change.norm(dim=1)) / 255,
+        linf=(best.linf.double() if settings.on_grid else change.abs().amax(1)) / 255,
         l2_model=change.norm(dim=1) / 255,
         linf_model=change.abs().amax(1) / 255,
         rho=norm.of(change) / norm.of(x),
-        distance=_distance(batch, best, settings),
+        distance=distance(clean, best, norm),
         adv_class=batch.best.top_class,
         adv_prob=batch.best.probability,
     )
     crops = best.seen.to(torch.uint8) if settings.on_grid else best.seen / 255
     results = []
-    for source, fault, metrics, found, searched, crop, rendering in zip(
+    for source, fault, metrics, found, searched, beaten, crop, rendering in zip(
         clean.sources,
         batch.verdict.fault.tolist(),
         always,
         once_fooled,
-        _distance(batch, batch.point, settings).tolist(),
+        distance(clean, batch.point, norm).tolist(),
+        best.blind.tolist(),
         crops.permute(0, 2, 3, 1).contiguous().cpu().numpy(),
         best.renderings,
         strict=True,
     ):
-        if found["adv_class"] >= 0:
+        is_fooled = found["adv_class"] >= 0
+        if beaten or (fault == Fault.BAD_GRADIENT and not is_fooled):
+            metrics["gradient_check"] = "beaten" if beaten else "flat"
+        elif settings.method == EVALUATE and not (is_fooled or fault):  # with no bound, a sound search never fails
+            metrics["gradient_check"] = "lost"
+        if is_fooled:
             if found["rho"] == torch.inf:  # the source is all black
                 del found["rho"]
-            image, jpeg = (rendering.pixels, rendering.data) if rendering else (crop, None)
+            image, jpeg = (rendering.pixels, rendering.data) if rendering and settings.on_grid else (crop, None)
             results.append(Outcome(source, "fooled", None, metrics | found, image, jpeg))
         elif fault:
             answered = fault != Fault.BAD_LOGITS or metrics["iterations"]
@@ -81,16 +88,6 @@ def outcomes(batch: Batch, settings: Settings) -> list[Outcome]:
             limit = "at any ε" if settings.method == "fgsm" else f"within max-iter {settings.max_iter}"
             results.append(Outcome(source, "not_fooled", f"not fooled {limit}", metrics | {"searched": searched}))
     return results
-
-
-def _distance(batch: Batch, point: Point, settings: Settings) -> torch.Tensor:
-    """The point's size in the run's norm, on whichever of the file and the model's input has fewer pixels."""
-    norm, clean = NORMS[settings.norm], batch.clean
-    at_model = norm.of((point.seen - clean.x).double())
-    enlargement = at_model.new_tensor([source.enlargement for source in clean.sources])
-    if settings.size == "model":  # no small file was perturbed, so take the same change a pixel
-        return at_model / enlargement ** (1 / norm.order) / 255
-    return torch.where(enlargement > 1, norm.size(point, on_grid=False), at_model) / 255
 
 
 def _by_image(**columns: torch.Tensor) -> list[dict[str, Any]]:

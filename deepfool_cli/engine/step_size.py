@@ -26,7 +26,8 @@ class StepSizer:
     """
 
     def __init__(self, batch: Batch, w: Tensor, on_grid: bool) -> None:
-        self._subsets, self._r, self.w, self.on_grid = batch.clean.pixel_subsets, batch.point.r, w, on_grid
+        self._r, self.w, self.on_grid = batch.point.r, w, on_grid
+        self._subsets = batch.clean.pixel_subsets if batch.clean.resized.any() else None
         self._x, self.resized = batch.clean.x, batch.clean.resized
         self._source = batch.clean.x if self._subsets is None else self._subsets.pixels
         self._file_w, self._file_r = self._into_file(w), self._into_file(self._r)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ..classifier.network import Network
-from ..settings import Settings
+from ..settings import EVALUATE, Settings
 from .batch import Batch, Best, Clean, Cost, Fault, Point, Rivals, Survey, Verdict
+from .distance import distance
 from .files.render import Spread
 from .files.source import Source
 from .files.subset import PixelSubsets
@@ -28,7 +29,7 @@ class Judge:
         top_class, zero = logits.argmax(1), logits.new_zeros(len(x))
         no, count = zero.bool(), zero.long()
         subsets = None
-        if self.settings.size == "original":
+        if self.settings.size == "original" or self.settings.method == EVALUATE:
             subsets = PixelSubsets.of([source.pixel_subset for source in sources], x.device)
         resized = no.new_tensor([bool(source.canvas and source.canvas.resizes) for source in sources])
         clean = Clean(
@@ -42,7 +43,7 @@ class Judge:
         fault = _note(fault, (labels >= 0) & (labels != top_class), Fault.WRONG_LABEL)
         fault = fault if self.target is None else _note(fault, top_class == self.target, Fault.ALREADY_TARGET)
 
-        point = Point(torch.zeros_like(x), zero + NO_CAP, x, [None] * len(x), zero, zero, no)
+        point = Point(torch.zeros_like(x), zero + NO_CAP, x, [None] * len(x), zero, zero, no, no)
         return Batch(
             clean,
             Rivals(classes, gaps),
@@ -64,7 +65,7 @@ class Judge:
         route_gap = batch.verdict.tensor_route_gap
 
         improved = fooled & point.writable & NORMS[self.settings.norm].smaller(point, best.point)
-        if len(rows := where_true(improved & clean.resized)):
+        if self.settings.on_grid and len(rows := where_true(improved & clean.resized)):
             tensor_lead = self._lead_by_tensor_route(batch[rows])
             fooled = fooled.index_put((rows,), tensor_lead > clean.tolerance[rows])
             route_gap = route_gap.index_put((rows,), (lead[rows] - tensor_lead).nan_to_num(0).clamp_min(0))
@@ -73,6 +74,14 @@ class Judge:
 
         leader, gaps = self._gaps(clean.top_class, batch.rivals.classes, logits, route_gap)
         return replace(batch, verdict=Verdict(leader, gaps, lead - route_gap, fooled, route_gap, fault), best=best)
+
+    def retires(self, batch: Batch) -> Tensor:
+        """The images that need nothing more, whatever their stage: they have a fault, or fall at every radius."""
+        failed = batch.verdict.fault != Fault.NONE
+        if not self.settings.radii:
+            return failed
+        found = distance(batch.clean, batch.best.point, NORMS[self.settings.norm])
+        return failed | (batch.best.found & (found <= self.settings.radii[0]))
 
     def _rival_classes(self, top_class: Tensor, logits: Tensor) -> Tensor:
         if self.target is not None:

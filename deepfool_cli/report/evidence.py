@@ -11,11 +11,21 @@ NORM_COLUMNS = {"2": ("l2", "l2_model"), "inf": ("linf", "linf_model")}
 ENOUGH_TO_TELL = 10  # images
 NEAR_CHANCE = 0.15  # of the way from chance to all right
 NEARLY_EVERY = 0.9
+MISLEADING = 0.05  # if gradients are caught out on more than this share, they may have misled on any of the rest
+GRADIENT_CHECKS = {
+    "flat": "they were flat",
+    "lost": "they never led to another class",
+    "beaten": "a short search without them found a much smaller change",
+}
 
 
 def objections(run: StoredRun) -> list[str]:
     """Why the run gives no robust accuracy at all. With any of these, no figure is shown and no gate passes."""
-    found = [run.unfinished] if run.unfinished else []
+    found = [run.unfinished] if run.unfinished else [] if run.rows else ["it has no rows"]
+    if _gradients_mislead(run):
+        found.append(
+            f"the model's gradients cannot be trusted ({_failed_gradient_checks(run)}), so it is not shown to be robust"
+        )
     if run.settings.format == "jpeg":
         found.append("the distances of JPEG files are mostly compression noise")
     if run.settings.target is not None:
@@ -35,13 +45,45 @@ def distance(run: StoredRun, row: Row) -> float:
 
 def standing_radius(run: StoredRun, row: Row) -> float:
     """The image is shown to stand at every radius below this."""
-    if row["status"] == "not_fooled":
-        return row["searched"] or math.ulp(0)
-    return 0.0 if row["status"] == "error" else distance(run, row)
+    if row["status"] == "error" or row["gradient_check"]:
+        return 0.0
+    return row["searched"] or math.ulp(0) if row["status"] == "not_fooled" else distance(run, row)
 
 
-def stands(run: StoredRun, row: Row, radius: float) -> bool:
-    return standing_radius(run, row) > radius * (1 + ROUNDING)
+def standing(run: StoredRun, radius: float) -> list[bool]:
+    return [standing_radius(run, row) > radius * (1 + ROUNDING) for row in run.rows]
+
+
+def answers_for(run: StoredRun, radius: float) -> bool:
+    """A search that was given radii stopped short wherever they were not at stake."""
+    return not run.settings.radii or any(math.isclose(radius, own, rel_tol=1e-5) for own in run.settings.radii)
+
+
+def unlike(first: StoredRun, second: StoredRun) -> list[str]:
+    """Differences in the attack that could pass for differences between the models."""
+    settings = (first.settings, second.settings)
+    pairs = {name: [getattr(each, name) for each in settings] for name in ("method", "refine", "format", "size")}
+    return [f"one has {name} {one}, and the other {other}" for name, (one, other) in pairs.items() if one != other]
+
+
+def warnings(run: StoredRun) -> list[str]:
+    """Doubts that leave the figures standing."""
+    found = [suspicion(answers_of(run.rows), len(run.manifest["model"].get("class_names", ())))]
+    if (failed := _failed_gradient_checks(run)) and not _gradients_mislead(run):
+        found.append(f"gradients could not be trusted on some images, which count as not robust: {failed}")
+    if "migrated_from" in run.manifest and not run.settings.refine:
+        found.append("its first rows are from an older, weaker search; --overwrite measures them again")
+    return [text for text in found if text]
+
+
+def _failed_gradient_checks(run: StoredRun) -> str:
+    checks = Counter(row["gradient_check"] for row in run.rows if row["gradient_check"])
+    return "; ".join(f"on {count}, {GRADIENT_CHECKS.get(check, check)}" for check, count in checks.items())
+
+
+def _gradients_mislead(run: StoredRun) -> bool:
+    attacked = [row for row in run.rows if row["gradient_check"] or row["status"] in ("fooled", "not_fooled")]
+    return sum(bool(row["gradient_check"]) for row in attacked) > MISLEADING * len(attacked)
 
 
 def answers_of(rows: list[Row]) -> Counter[tuple[int | None, int]]:

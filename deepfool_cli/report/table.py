@@ -1,100 +1,104 @@
-"""The figures in words, one column a run, for both the terminal and the page."""
+"""The figures as tables, for both the terminal and the page."""
 
+import textwrap
 from collections.abc import Callable, Sequence
 
-from .figures import CAVEAT, LISTED, Figures
+from . import words
+from .metrics import LISTED, Metrics
+from .words import ABSENT, NORM_NAMES, images, number, radius_name, size, with_interval
 
-NORM_NAMES = {"2": "L2", "inf": "L∞"}
-ABSENT = "-"
-
-
-def number(value: float | None) -> str:
-    return ABSENT if value is None else f"{value:.4g}"
-
-
-def percent(value: float | None) -> str:
-    return ABSENT if value is None else f"{value:.1%}"
-
-
-def radius_name(norm: str, radius: float) -> str:
-    levels = round(radius * 255, 6)
-    return f"{NORM_NAMES[norm]} " + (f"{levels:.0f}/255" if norm == "inf" and levels.is_integer() else f"{radius:g}")
+Table = list[list[str]]  # the first row holds the headings
+TERMINAL_CLASSES = 10
+TERMINAL_WIDTH = 110
+STATUS_MEANINGS = {
+    "fooled": "fooled",
+    "not_fooled": "not fooled",
+    "misclassified": "wrong from the start",
+    "error": "errors, counted as not robust",
+}
 
 
-def _attack(run: Figures) -> str:
-    parts = [run["method"], NORM_NAMES[run["norm"]]]
-    parts += [f"refine {run['refine']}"] * bool(run["refine"]) + [f"target {run['target']}"] * (
-        run["target"] is not None
-    )
-    return ", ".join(parts)
+def overview(runs: Sequence[Metrics]) -> Table:
+    """One column a run."""
+    table = [["run", *(run["folder"] for run in runs)]]
 
+    def add(title: str, cell: Callable[[Metrics], object]) -> None:
+        table.append([title, *(str(cell(run)) for run in runs)])
 
-def headline_rows(runs: Sequence[Figures]) -> list[tuple[str, list[str]]]:
-    rows: list[tuple[str, list[str]]] = []
-
-    def add(title: str, cell: Callable[[Figures], object]) -> None:
-        rows.append((title, [str(cell(run)) for run in runs]))
-
-    def add_centre(title: str, key: str) -> None:
-        add(f"{title}, mean / median", lambda run: f"{number(run[key]['mean'])} / {number(run[key]['median'])}")
+    def add_sizes(title: str, key: str, norm: str = "2") -> None:
+        add(title, lambda run: f"{size(norm, run[key]['mean'])}, {size(norm, run[key]['median'])}")
 
     add("model", lambda run: run["model"])
     add("attack", _attack)
-    add("pixels", lambda run: f"on the 8-bit grid ({run['format']})" if run["on_grid"] else "in floats (npy)")
+    add("pixels", lambda run: f"on the 8-bit grid ({run['format']})" if run["on_grid"] else "in floats")
     add("inputs" if len(runs) == 1 else "shared inputs", lambda run: run["inputs"])
-    rows += [(f"  {key.replace('_', ' ')}", [str(run["counts"][key]) for run in runs]) for key in runs[0]["counts"]]
+    table += [[f"  {title}", *(str(run["counts"][key]) for run in runs)] for key, title in STATUS_MEANINGS.items()]
     if any(run["clean_accuracy"] is not None for run in runs):
-        add("clean accuracy", lambda run: percent(run["clean_accuracy"]))
-    add_centre("L2 in the file", "l2")
-    add_centre("L∞ in the file", "linf")
-    add_centre("L2 at the model", "l2_model")
-    add_centre("L∞ at the model", "linf_model")
-    add("ρ_adv", lambda run: number(run["rho_adv"]))
-    add_centre("iterations", "iterations")
-    add_centre("gradients", "gradients")
-
-    accuracies = [
-        {radius_name(run["norm"], at["radius"]): at["accuracy"] for at in run["robust_accuracy"]} for run in runs
+        add("clean accuracy (95% interval)", lambda run: with_interval(run["clean_accuracy"], run["clean_interval"]))
+    robust = [
+        {
+            f"{words.robustness_name(run)} at {radius_name(run['norm'], at['radius'])}": with_interval(
+                at["accuracy"], at["interval"]
+            )
+            for at in run["robust_accuracy"]
+        }
+        for run in runs
     ]
-    for name in dict.fromkeys(name for by_name in accuracies for name in by_name):
-        rows.append((f"robust accuracy at {name}", [percent(by_name.get(name)) for by_name in accuracies]))
-    return rows
+    titles = dict.fromkeys(title for cells in robust for title in cells)
+    table += [[title, *(cells.get(title, ABSENT) for cells in robust)] for title in titles]
+    if any(run["on_grid"] for run in runs):
+        add_sizes("L2 in the saved file: mean, median", "l2")
+        add_sizes("L∞ in the saved file: mean, median", "linf", "inf")
+    add_sizes("L2 after resize and crop: mean, median", "l2_model")
+    add_sizes("L∞ after resize and crop: mean, median", "linf_model", "inf")
+    add("ρ_adv, the change's size over the image's", lambda run: number(run["rho_adv"]))
+    add_sizes("steps to the boundary: mean, median", "iterations")
+    add_sizes("gradients an image: mean, median", "gradients")
+    return table
 
 
-def findings(run: Figures) -> dict[str, list[str]]:
+def by_class(run: Metrics) -> Table:
+    """Weakest first."""
+    norm = run["norm"]
+    radii = [f"stand at {size(norm, at['radius'])}" for at in run["robust_accuracy"]]
+    table = [["class", "images", "wrong from the start", f"median {NORM_NAMES[norm]} of the rest", *radii]]
+    for item in run["classes"]:
+        standing = (ABSENT if count is None else str(count) for count in item["standing"])
+        counts = str(item["images"]), str(item["wrong_from_start"]) if run["clean_accuracy"] is not None else ABSENT
+        table.append([item["name"], *counts, size(norm, item["median_distance"]), *standing])
+    return table
+
+
+def findings(run: Metrics) -> dict[str, list[str]]:
     """Short lists under their headings. Empty ones are left out."""
-    errors = run["errors"]
+    errors = [f"{item['input']}: {item['message']}" for item in run["errors"]]
     lists = {
-        f"Weakest classes, by median {NORM_NAMES[run['norm']]} at the model": [
-            f"{item['name']}: {number(item['median_distance'])} ({_images(item['images'])})"
-            for item in run["weakest_classes"]
-        ],
         "Commonest flips": [
-            f"{item['clean_name']} -> {item['adv_name']} ({_images(item['images'])})" for item in run["commonest_flips"]
+            f"{item['clean_name']} -> {item['adv_name']} ({images(item['images'])})" for item in run["commonest_flips"]
         ],
-        "Errors, counted as not robust": [f"{item['input']}: {item['message']}" for item in errors[:LISTED]]
-        + [f"and {len(errors) - LISTED} more"] * (len(errors) > LISTED),
+        "Errors": errors if len(errors) <= LISTED else [*errors[:LISTED], f"and {len(errors) - LISTED} more"],
     }
     return {heading: items for heading, items in lists.items() if items}
 
 
-def _images(count: int) -> str:
-    return f"{count} image{'s' * (count != 1)}"
-
-
-def warnings(runs: Sequence[Figures]) -> list[str]:
-    found = [f"{run['folder']}: {run['suspicion']}" for run in runs if run["suspicion"]]
-    found += [f"{run['folder']} gives no robust accuracy: {why}" for run in runs for why in run["objections"]]
-    return found + [
-        f"{run['folder']}: {run['left_out']} rows that the others lack are left out" for run in runs if run["left_out"]
-    ]
-
-
-def terminal_lines(runs: Sequence[Figures]) -> list[str]:
-    table = [("run", *(run["folder"] for run in runs)), *((title, *cells) for title, cells in headline_rows(runs))]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = warnings(runs) + ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+def terminal_lines(runs: Sequence[Metrics], comparisons: Sequence[Metrics]) -> list[str]:
+    lines = [*words.warnings(runs), *words.answer(runs, comparisons), "", *_aligned(overview(runs))]
     for run in runs:
+        whose = f" ({run['folder']})" if len(runs) > 1 else ""
+        if count := len(run["classes"]):
+            heading = "Classes, weakest first" if count <= TERMINAL_CLASSES else f"The weakest of {count} classes"
+            lines += ["", heading + whose, *(f"  {line}" for line in _aligned(by_class(run)[: TERMINAL_CLASSES + 1]))]
         for heading, items in findings(run).items():
-            lines += ["", heading + (f" ({run['folder']})" if len(runs) > 1 else ""), *(f"  {item}" for item in items)]
-    return [*lines, "", CAVEAT]
+            lines += ["", heading + whose, *(f"  {item}" for item in items)]
+    notes = (textwrap.wrap(note, TERMINAL_WIDTH) for note in (words.UNITS, *words.notes(runs)))
+    return [*lines, "", *(line for note in notes for line in note)]
+
+
+def _attack(run: Metrics) -> str:
+    options = (f"{name} {run[name]}" for name, unset in (("refine", 0), ("target", None)) if run[name] != unset)
+    return ", ".join([run["method"], NORM_NAMES[run["norm"]], *options])
+
+
+def _aligned(table: Table) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]

@@ -68,6 +68,7 @@ class Job:
     shard: Shard = field(default_factory=Shard)
     overwrite: bool = False
     show_downloads: bool = False
+    keeps_images: bool = True  # otherwise their files are empty
     summary: Summary = field(default_factory=Summary)
 
     def run(self, inputs: Iterable[Input], streaming: bool, output: str, listener: Listener) -> None:
@@ -128,7 +129,7 @@ class Job:
             classifier = with_classes_named(classifier, self.request, stored, labels, met, streaming=count is None)
             manifest = make_manifest(self.request, card, classifier, str(device))
             attack = Attack(classifier, self.request.settings, device, self.batch_size, count)
-        return _Loaded(Pipeline(attack, classifier, streaming=count is None), manifest)
+        return _Loaded(Pipeline(attack, classifier, count is None, self.keeps_images), manifest)
 
     def _begin(self, folder: OutputFolder, manifest: dict[str, Any], intake: Intake) -> None:
         self._announce(manifest)

@@ -113,7 +113,7 @@ def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
         asdict(settings_of(run)) | {"labels": _kind(run["settings"].get("labels"))} for run in (stored, wanted)
     )
     found = [
-        f"--{option.replace('_', '-')} {_shown(before[option])}, not {_shown(value)}"
+        f"--{option.replace('_', '-').replace('radii', 'radius')} {_shown(before[option])}, not {_shown(value)}"
         for option, value in now.items()
         if before[option] != value
     ]
@@ -131,4 +131,4 @@ def refuse_differences(folder: str, stored: dict[str, Any], wanted: dict[str, An
 
 
 def _shown(value: object) -> object:
-    return "unset" if value is None else value
+    return "unset" if value in (None, ()) else ", ".join(map("{:g}".format, value)) if type(value) is tuple else value

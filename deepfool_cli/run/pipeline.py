@@ -29,10 +29,11 @@ class Finished(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, attack: Attack, classifier: Classifier, streaming: bool) -> None:
+    def __init__(self, attack: Attack, classifier: Classifier, streaming: bool, keeps_images: bool) -> None:
         """With `streaming`, the attack goes ahead with what has arrived. Otherwise it waits for a full
         batch, so that the same inputs always make the same batches, and so the same bytes."""
         self._attack, self._classifier, self._streaming = attack, classifier, streaming
+        self._keeps_images = keeps_images
         images_ahead = attack.lanes.count * attack.lanes.batch_size + cores()
         self._decoding, self._encoding = (Gate(images_ahead, pixel_budget()) for _ in range(2))
         # A lane with a batch keeps to the pixel budget itself. Lanes of one image each must share it.
@@ -144,11 +145,12 @@ class Pipeline:
             for when in ("clean", "adv")
             if f"{when}_class" in metrics
         }
+        data = outcome.file() if self._keeps_images or outcome.image is None else b""
         facts = {"status": outcome.status, "message": outcome.message, "label": outcome.source.label}
         return Finished(
             task,
             make_row(input=task.path, name=task.name, input_sha256=sha256, **facts, **metrics, **names),
-            outcome.file(),
+            data,
         )
 
 

@@ -8,7 +8,7 @@ preprocessing, so each verdict is on the pixels that a user will load.
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ STRIP_VALUES = 1 << 17  # large pictures are handled in strips that stay in the 
 class Rendering:
     pixels: Pixels  # the file, decoded
     data: bytes | None  # the file itself, where encoding it is lossy
-    seen: Pixels
+    seen: NDArray[Any]
     l2: float
     linf: float
 
@@ -84,7 +84,7 @@ def axis(length: int, resized: int, start: int, crop: int, interpolation: str) -
 
 class Canvas:
     def __init__(self, picture: Picture, preprocessing: Preprocessing, settings: Settings) -> None:
-        self.picture, self.preprocessing = picture, preprocessing
+        self.picture, self.preprocessing, self.on_grid = picture, preprocessing, settings.on_grid
         self.quality = settings.quality if settings.format == "jpeg" else None
         height, width = size = picture.pixels.shape[:2]
         if self.quality and max(size) > encode.MAX_JPEG_SIDE:
@@ -105,6 +105,8 @@ class Canvas:
         )
 
     def render(self, r: Tensor, cap: Tensor) -> Rendering:
+        if not self.on_grid:
+            return self._render_in_floats(r, cap)
         pixels = self.picture.pixels.copy()
         region = torch.from_numpy(pixels)[self.rows.span, self.columns.span].flatten(1)
         wide = (r @ self.columns.resize_transpose.T).permute(1, 2, 0).flatten(1)  # [crop height, span width * C]
@@ -120,6 +122,15 @@ class Canvas:
         changed = np.s_[:, :] if self.quality else np.s_[self.rows.span, self.columns.span]
         l2, linf = self._norms(pixels[changed], self.picture.pixels[changed])
         return Rendering(pixels, data, self.preprocessing.view(pixels), l2, linf)
+
+    def _render_in_floats(self, r: Tensor, cap: Tensor) -> Rendering:
+        """Only for small files. The change goes through the resize, and is added to what the model saw before."""
+        rows, columns, pixels = self.rows.resize_transpose, self.columns.resize_transpose, self.picture.pixels
+        source = torch.from_numpy(pixels[self.rows.span, self.columns.span]).permute(2, 0, 1).float()
+        change = written(source, rows @ r @ columns.T, cap, on_grid=False) - source
+        resized = (rows.T @ change @ columns) * (math.prod(self.resized) / math.prod(pixels.shape[:2]))
+        seen = (self.preprocessing.view(pixels) + resized.permute(1, 2, 0).numpy()).clip(0, 255)
+        return Rendering(pixels, None, seen, float(change.norm()), float(change.abs().max()))
 
     def tensor_view(self, pixels: Pixels) -> Tensor:
         """What the model sees when torchvision resizes a tensor, which rounds differently from Pillow."""

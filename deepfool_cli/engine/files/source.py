@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...images.decode import Picture
 from ...images.preprocessing import Preprocessing
-from ...settings import Settings
+from ...settings import EVALUATE, Settings
 from .canvas import Canvas, PixelSubset
 
 
@@ -36,7 +36,9 @@ class Source:
         seen = preprocessing.view(picture.pixels)
         size = picture.pixels.shape[:2]
         enlargement = prod(preprocessing.resized(*size)) / prod(size) if prod(size) < prod(preprocessing.crop) else 1
-        if settings.size == "model" or size == preprocessing.resized(*size) == preprocessing.crop:
+        # Robustness is published for the data set's own pixels, so `evaluate` perturbs a small file, not its crop.
+        as_crop = settings.size == "model" and not (settings.method == EVALUATE and enlargement > 1)
+        if as_crop or size == preprocessing.resized(*size) == preprocessing.crop:
             source = cls.of_input(Picture(seen, picture.icc_profile), settings, label, tag)
             return replace(source, enlargement=enlargement)
         canvas = Canvas(picture, preprocessing, settings)

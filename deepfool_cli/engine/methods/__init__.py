@@ -3,10 +3,10 @@
 from typing import Any
 
 from ...settings import Settings
-from . import fast, fgsm, paper, refine
+from . import evaluate, fast, fgsm, paper, refine
 from .stage import Stage
 
-METHODS = {"fast": fast.stages, "paper": paper.stages, "fgsm": fgsm.stages}
+METHODS = {"fast": fast.stages, "paper": paper.stages, "fgsm": fgsm.stages, "evaluate": evaluate.stages}
 
 
 def plan(settings: Settings) -> list[Stage[Any]]:

@@ -31,6 +31,7 @@ class Stage(ABC, Generic[State]):
     """The loop carries a stage's state from round to round, and nothing else reads it."""
 
     in_floats: ClassVar[bool] = False  # works on the model's unrounded input, whatever the file will be
+    blind: ClassVar[bool] = False  # uses no gradient, so its success shows that gradients mislead
     iterates: ClassVar[bool] = True  # its steps along a gradient count as DeepFool iterations
 
     def __init__(self, settings: Settings) -> None:

@@ -1,66 +1,15 @@
-"use strict";
+// Filtering and sorting. The controls' state is kept in the address, so Back and a shared link both restore it.
 const PAGE_SIZE = 48;
-const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
-
-const rows = data.rows.map((cells) => {
-  const [runNumber, name, status, clean, adv, label, iterations, message, cleanProb, advProb, size, pictures] = cells;
-  const run = data.runs[runNumber];
-  const [cleanName, advName, labelName] = [clean, adv, label].map((index) => run.classes[index] ?? "");
-  const text = [name, cleanName, advName, labelName].join("\n").toLowerCase();
-  return { run, runNumber, name, status, cleanName, advName, labelName, iterations, message, cleanProb, advProb, size, pictures, text };
-});
+const controls = [...byId("controls").elements];
+const collator = new Intl.Collator(undefined, { numeric: true });
+const CLASS_FIELDS = { "": ["cleanName", "advName"], before: ["cleanName"], after: ["advName"], label: ["labelName"] };
+let matches = [];
 
 // Rows that lack the figure go last, whichever way the rest are sorted.
-const byFigure = (key, sign) => (a, b) => (a[key] === null) - (b[key] === null) || sign * (a[key] - b[key]);
-const collator = new Intl.Collator(undefined, { numeric: true });
-const orders = {
-  smallest: byFigure("size", 1),
-  largest: byFigure("size", -1),
-  name: (a, b) => collator.compare(a.name, b.name) || a.runNumber - b.runNumber,
-  confidence: byFigure("cleanProb", -1),
-  iterations: byFigure("iterations", -1),
-};
-
-// append() makes text nodes of strings, so no name is ever read as markup.
-function element(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children.filter(Boolean));
-  return node;
+function ordering(key, sign) {
+  if (key === "name") return (a, b) => sign * collator.compare(a.name, b.name);
+  return (a, b) => (a[key] === null) - (b[key] === null) || sign * (a[key] - b[key]);
 }
-
-function panel(url, title, className, probability) {
-  const answer = className && probability !== null && `${className} ${(100 * probability).toFixed(1)}%`;
-  const caption = element("figcaption", {}, element("small", {}, title), answer);
-  return element("figure", {}, url && element("img", { src: url, alt: title }), caption);
-}
-
-function card(row) {
-  const [source, output, change] = row.pictures ?? [];
-  const fooled = row.status === "fooled";
-  const chip = element("span", { className: "chip", title: row.run.name });
-  chip.style.background = row.run.colour;
-  const facts = [
-    fooled ? `${row.run.norm} ${row.size}` : `${row.status.replace("_", " ")}: ${row.message}`,
-    row.iterations && `${row.iterations} ${row.iterations === 1 ? "step" : "steps"}`,
-    row.labelName && `label: ${row.labelName}`,
-    data.runs.length > 1 && row.run.name,
-  ];
-  const panels = [
-    row.cleanName && panel(source, "source", row.cleanName, row.cleanProb),
-    fooled && panel(output, "adversarial", row.advName, row.advProb),
-    change && panel(change, "change, amplified"),
-  ];
-  return element(
-    "article",
-    { className: "card" },
-    element("h4", {}, chip, row.name),
-    element("div", { className: "panels" }, ...panels),
-    element("p", {}, facts.filter(Boolean).join(" · ")),
-  );
-}
-
-let matches = [];
 
 function showMore() {
   const shown = byId("gallery").childElementCount;
@@ -69,19 +18,41 @@ function showMore() {
 }
 
 function update() {
-  const [search, status, run] = ["search", "status", "run"].map((id) => byId(id).value);
-  const [words, picturedOnly] = [search.trim().toLowerCase(), byId("pictured").checked];
+  const chosen = Object.fromEntries(controls.map((control) => [control.id, control.value]));
+  const words = chosen.search.trim().toLowerCase();
   matches = rows
-    .filter((row) => row.text.includes(words) && (!status || row.status === status))
-    .filter((row) => (!run || row.runNumber === Number(run)) && (!picturedOnly || row.pictures))
-    .sort(orders[byId("sort").value]);
-  const pictured = matches.filter((row) => row.pictures).length;
+    .filter((row) => row.name.toLowerCase().includes(words) && (!chosen.status || row.status === chosen.status))
+    .filter((row) => !chosen.class || CLASS_FIELDS[chosen.when].some((field) => row[field] === chosen.class))
+    .filter((row) => (!chosen.run || row.runNumber === Number(chosen.run)) && (!chosen.pictured || row.pictured))
+    .sort(ordering(chosen.sort || "size", chosen.order ? -1 : 1));
+  const pictured = matches.filter((row) => row.pictured).length;
+  const found = matches.length ? `${matches.length} of ${rows.length} rows, ${pictured} with pictures.` : "Nothing matches.";
   const sampled = rows.length < data.total ? ` The page lists ${rows.length} of the ${data.total} rows in results.csv.` : "";
-  byId("count").textContent = `${matches.length} of ${rows.length} rows, ${pictured} with pictures.${sampled}`;
+  byId("count").textContent = found + sampled;
   byId("gallery").replaceChildren();
   showMore();
 }
 
-document.querySelector(".controls").addEventListener("input", update);
+function restore() {
+  const saved = new URLSearchParams(location.hash.slice(1));
+  for (const control of controls) {
+    control.value = saved.get(control.id) ?? "";
+    if (control.selectedIndex === -1) control.value = "";
+  }
+  update();
+}
+
+const classNames = new Set(rows.flatMap((row) => [row.labelName, row.cleanName, row.advName]).filter(Boolean));
+for (const name of [...classNames].sort(collator.compare)) byId("class").append(element("option", { value: name }, name));
+
+byId("controls").addEventListener("submit", (event) => event.preventDefault());
+byId("controls").addEventListener("input", () => {
+  const set = controls.filter((control) => control.value).map((control) => [control.id, control.value]);
+  history.replaceState(null, "", `#${new URLSearchParams(set)}`);
+  update();
+});
 byId("more").addEventListener("click", showMore);
-update();
+byId("large").addEventListener("click", (event) => event.target === byId("large") && byId("large").close());
+addEventListener("hashchange", restore);
+addEventListener("pageshow", (event) => event.persisted && restore());
+restore();

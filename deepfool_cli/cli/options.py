@@ -1,0 +1,116 @@
+"""The options that several commands share, and help that shows them under headings."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, get_args
+
+import click
+
+from ..settings import Norm
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Decorator = Callable[[Function], Function]
+
+FILE = click.Path(readable=False, allow_dash=True)  # for shell completion; what reads the file reports its faults
+FIRST, MODEL, SEARCH, FILES, REPORT, RUNNING = HEADINGS = (
+    *("Start with these", "Your model", "The search", "Reading and writing images"),
+    *("The report and the gate", "Machines, pipes and cron"),
+)
+NORM_PREFIXES: dict[str, Norm] = {"l2": "2", "linf": "inf"}
+
+
+class Option(click.Option):
+    def __init__(self, *arguments: Any, heading: str, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.heading = heading
+
+
+class Command(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading in HEADINGS:
+            options = (param for param in self.get_params(ctx) if getattr(param, "heading", RUNNING) == heading)
+            if records := [record for param in options if (record := param.get_help_record(ctx))]:
+                with formatter.section(heading):
+                    formatter.write_dl(records, col_max=24)
+
+
+def option(heading: str, *names: str, from_variable: bool = True, **settings: Any) -> Decorator[Any]:
+    """An option that DEEPFOOL_ITS_NAME can set too."""
+    long_name = next(name for name in names if name.startswith("--"))
+    variable = "DEEPFOOL_" + long_name[2:].upper().replace("-", "_") if from_variable else None
+    shown = settings.get("default") is not None
+    return click.option(*names, cls=Option, heading=heading, envvar=variable, show_default=shown, **settings)
+
+
+def together(*decorators: Decorator[Any]) -> Decorator[Any]:
+    def decorate(function: Function) -> Function:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def choice(kind: Any) -> click.Choice[str]:
+    return click.Choice(get_args(kind), case_sensitive=False)
+
+
+def radius(text: str) -> tuple[str | None, float]:
+    """The norm, if it has a prefix, and the value."""
+    prefix, _, number = text.lower().strip().rpartition(":")
+    numerator, slash, denominator = number.partition("/")
+    try:
+        value = float(numerator) / (float(denominator) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        value = math.nan
+    if not 0 <= value < math.inf or prefix not in ("", *NORM_PREFIXES):
+        raise ValueError(f"{text!r} is not a radius such as l2:0.5 or linf:8/255")
+    return NORM_PREFIXES.get(prefix), value
+
+
+quiet = option(RUNNING, "-q", "--quiet", is_flag=True, help="Print nothing unless something is wrong.")
+
+running = together(
+    click.argument("inputs", nargs=-1, type=FILE, metavar="INPUT..."),
+    option(
+        FIRST, "-m", "--model", default="resnet18", metavar="MODEL", help="NAME, NAME:WEIGHTS, timm:NAME or CARD.toml."
+    ),
+    option(FIRST, "--weights", type=FILE, metavar="FILE", help="Your own checkpoint for that architecture."),
+    option(
+        FIRST, "--labels", type=FILE, metavar="folders|FILE", help="True labels: folder names, or a path,label table."
+    ),
+    option(MODEL, "--classes", type=FILE, metavar="FILE|folders|indices", help="Its class names, in order."),
+    option(FILES, "--white-level", type=int, metavar="N", help="The value of white in files of more than 8 bits."),
+    option(RUNNING, "--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]"),
+    option(RUNNING, "--batch-size", type=click.IntRange(1), metavar="N", help="[default: chosen for the machine]"),
+    option(RUNNING, "--files-from", type=FILE, metavar="FILE|-", help="A list of paths."),
+    option(RUNNING, "-0", "--null", is_flag=True, help="NUL separates paths."),
+    option(RUNNING, "--shard", metavar="I/N", help="This process's share, I from 0.  [default: from torchrun or srun]"),
+    option(RUNNING, "--overwrite", is_flag=True, help="Start again, removing only the files that deepfool wrote."),
+    quiet,
+    option(RUNNING, "-v", "--verbose", is_flag=True, help="Print each result, and how the model was tuned."),
+)
+
+
+def radii(heading: str, metavar: str) -> Decorator[Any]:
+    words = "The largest change allowed, for pixels in [0, 1], such as l2:0.5 or linf:8/255. Repeatable."
+    return option(
+        heading, "--radius", "radii", type=radius, multiple=True, metavar=metavar, help=words, from_variable=False
+    )
+
+
+def _of_report(*names: str, **settings: Any) -> Decorator[Any]:
+    return option(REPORT, *names, from_variable=False, **settings)
+
+
+reporting = together(
+    _of_report("--json", "as_json", is_flag=True, help="Print the figures as JSON."),
+    _of_report("--html", type=FILE, metavar="FILE|-", help="Also write a self-contained page."),
+    _of_report(
+        "--fail-under", type=float, metavar="FRACTION", help="Exit 3 if robust accuracy at a --radius is lower."
+    ),
+    _of_report("--baseline", type=FILE, metavar="RUN", help="Exit 3 if clean or robust accuracy is below this run's."),
+    _of_report(
+        "--max-drop", type=float, metavar="FRACTION", help="How far below it may be, such as 0.02.  [default: 0]"
+    ),
+)

@@ -1,0 +1,117 @@
+"""From the options that `report` and `evaluate` share to a printed report and an exit code."""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..errors import UsageError
+from ..report import gate, table, words
+from ..report.matching import on_shared_inputs
+from ..report.metrics import Radius, comparisons, metrics, radii_for, shown_radii
+from ..results import MANIFEST, StoredRun
+from .options import NORM_PREFIXES
+from .streams import Console, is_stdout, one_line, write_through
+
+log = logging.getLogger(__name__)
+
+
+def read_runs(folder: str) -> list[StoredRun]:
+    """A run, or those that `evaluate` made in this folder."""
+    inner = [
+        path for name in NORM_PREFIXES if os.path.isfile(os.path.join(path := os.path.join(folder, name), MANIFEST))
+    ]
+    return [
+        StoredRun.read(path)
+        for path in (inner if inner and not os.path.exists(os.path.join(folder, MANIFEST)) else [folder])
+    ]
+
+
+@dataclass(frozen=True)
+class Reporter:
+    radii: list[Radius]
+    as_json: bool
+    html: str | None
+    page_to_stdout: bool
+    fail_under: float | None
+    baselines: list[StoredRun]
+    max_drop: float
+    quiet: bool
+
+    @classmethod
+    def from_options(cls, options: dict[str, Any]) -> "Reporter":
+        """Call before any work, so that a mistake costs nothing, and before the console is taken."""
+        radii, html, fail_under, baseline, max_drop = map(
+            options.get, ("radii", "html", "fail_under", "baseline", "max_drop")
+        )
+        if fail_under is not None and not (radii and 0 <= fail_under <= 1):
+            raise UsageError("--fail-under takes a fraction from 0 to 1, and needs a --radius to measure at")
+        if max_drop is not None and not (baseline and 0 <= max_drop <= 1):
+            raise UsageError("--max-drop takes a fraction from 0 to 1, and needs a --baseline")
+        page_to_stdout = html is not None and is_stdout(html)
+        if page_to_stdout and options["as_json"]:
+            raise UsageError("the page and --json cannot both go to standard output")
+        asked, baselines = [Radius(*radius) for radius in radii or ()], read_runs(baseline) if baseline else []
+        return cls(
+            asked, options["as_json"], html, page_to_stdout, fail_under, baselines, max_drop or 0, options["quiet"]
+        )
+
+    @property
+    def gates(self) -> bool:
+        return self.fail_under is not None or bool(self.baselines)
+
+    def __call__(self, runs: list[StoredRun], out: Console) -> int:
+        norms = {run.settings.norm for run in runs}
+        if unused := [radius for radius in self.radii if radius.norm not in (None, *norms)]:
+            raise UsageError(
+                f"no run is in {words.NORM_NAMES[unused[0].norm or '']}, so that --radius cannot be measured"
+            )
+        self._show(runs, out)
+        failures: list[str] = []
+        for run in runs:
+            if self.fail_under is not None and radii_for(run, self.radii):
+                failures += gate.under_threshold(run, self.radii, self.fail_under)
+            if self.baselines:
+                failures += gate.below_baseline(run, self.baselines, self.radii, self.max_drop)
+        for failure in failures:
+            log.error("%s", failure)
+        return 3 if failures else 0
+
+    def _show(self, runs: list[StoredRun], out: Console) -> None:
+        shown = _side_by_side(runs)
+        if len(runs) > 1 and not shown[0].rows and not self.gates:
+            raise UsageError("the runs have no input in common")
+        figures = [metrics(run, shown_radii(run, self.radii)) for run in shown]
+        pairs = [
+            (first, run) for run in shown if (first := _first_like(run, self.baselines or shown)) and first is not run
+        ]
+        compared = [
+            item
+            for first, run in map(on_shared_inputs, pairs)
+            for item in comparisons(first, run, shown_radii(run, self.radii))
+        ]
+        if self.html:
+            from ..report.page import page
+
+            if self.page_to_stdout:
+                out.write(page(shown, figures, compared))
+            else:
+                write_through(self.html, page(shown, figures, compared))
+                log.info("wrote %s", self.html)
+        if self.as_json:
+            answer = words.warnings(figures) + words.answer(figures, compared)
+            whole = {"answer": answer, "runs": figures, "comparisons": compared, "note": " ".join(words.notes(figures))}
+            out.write(json.dumps(whole, indent=2) + "\n")
+        elif not self.quiet and not self.page_to_stdout:
+            out.write("".join(one_line(line) + "\n" for line in table.terminal_lines(figures, compared)))
+
+
+def _side_by_side(runs: list[StoredRun]) -> list[StoredRun]:
+    shared = on_shared_inputs(runs)
+    return [replace(part, left_out=len(run.rows) - len(part.rows)) for run, part in zip(runs, shared, strict=True)]
+
+
+def _first_like(run: StoredRun, others: Sequence[StoredRun]) -> StoredRun | None:
+    return next((other for other in others if other.settings.norm == run.settings.norm), None)

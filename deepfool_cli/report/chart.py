@@ -1,0 +1,82 @@
+"""The page's charts as coordinates from 0 to 100. The page draws them, so that they follow its colours and fonts."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Any
+
+from ..results import StoredRun
+from . import evidence
+from .words import NORM_NAMES
+
+POINTS = 300
+BINS = 30
+MOST_TICKS = 5
+
+Chart = dict[str, Any]
+
+
+def charts(runs: dict[int, StoredRun], marked: Sequence[float], share_name: str) -> tuple[Chart, Chart]:
+    """The share standing against the radius, and the distribution of distances, for runs of one norm."""
+    norm = next(iter(runs.values())).settings.norm
+    fooled = {
+        number: sorted(evidence.distance(run, row) for row in run.rows if row["status"] == "fooled")
+        for number, run in runs.items()
+    }
+    # The farthest few would squeeze the rest into a corner.
+    farthest = [values[int(0.95 * len(values))] for values in fooled.values() if values]
+    reach = 1.05 * (max([*farthest, *marked], default=1) or 1)
+    unit, suffix = (255, ", in 255ths") if norm == "inf" else (1, "")
+    x_ticks = _ticks(reach * unit)
+
+    curves = {}
+    for number, run in runs.items():
+        if not evidence.objections(run):
+            limits, first = (
+                sorted(evidence.standing_radius(run, row) for row in run.rows),
+                min(run.settings.radii or [0]),
+            )
+            radii = (first + (reach - first) * step / POINTS for step in range(POINTS + 1))
+            fallen = ((r / reach, bisect_right(limits, r * (1 + evidence.ROUNDING)) / len(limits)) for r in radii)
+            curves[number] = _steps([(x, 1 - share) for x, share in fallen])
+
+    counts = {number: _histogram(values, reach) for number, values in fooled.items()}
+    tallest = 1.05 * max(4, *map(max, counts.values()))
+    bars = {
+        number: _steps([*((index / BINS, count / tallest) for index, count in enumerate(bins)), (1, 0)])
+        for number, bins in counts.items()
+    }
+    name = NORM_NAMES[norm]
+    return (
+        {
+            "title": f"{share_name.capitalize()} against the {name} radius",
+            "x_label": f"{name} radius{suffix}",
+            "x_ticks": x_ticks,
+            "y_ticks": [(share, f"{share}%") for share in range(0, 101, 25)],
+            "lines": curves,
+        },
+        {
+            "title": f"Fooled images by the {name} size of their change",
+            "x_label": f"{name} size{suffix}",
+            "x_ticks": x_ticks,
+            "y_ticks": _ticks(tallest),
+            "lines": bars,
+        },
+    )
+
+
+def _histogram(values: list[float], reach: float) -> list[int]:
+    below = [bisect_right(values, reach * index / BINS) for index in range(BINS + 1)]
+    return [below[index + 1] - below[index] for index in range(BINS)]
+
+
+def _ticks(reach: float) -> list[tuple[float, str]]:
+    power = 10 ** math.floor(math.log10(reach / MOST_TICKS))
+    step = next(power * factor for factor in (1, 2, 5, 10) if reach / (power * factor) <= MOST_TICKS)
+    return [(100 * index * step / reach, f"{index * step:g}") for index in range(int(reach / step) + 1)]
+
+
+def _steps(points: list[tuple[float, float]]) -> str:
+    """An SVG path."""
+    (x, y), *rest = ((round(100 * x, 2), round(100 - 100 * y, 2)) for x, y in points)
+    return f"M{x} {y}" + "".join(f"H{x}V{y}" for x, y in rest)

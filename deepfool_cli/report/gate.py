@@ -1,0 +1,59 @@
+"""Why a run fails a CI gate. It passes only on evidence, and is judged on all its rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ..results import StoredRun
+from . import evidence
+from .matching import on_shared_inputs
+from .metrics import Radius, metrics, radii_for, shown_radii
+from .words import NORM_NAMES, percent, radius_name, robustness_name
+
+LEAST_SHARED = 0.5  # of the baseline's inputs
+SLACK = 1e-9  # a drop of exactly --max-drop passes
+
+
+def under_threshold(run: StoredRun, asked: Sequence[Radius], threshold: float) -> Iterator[str]:
+    figures = metrics(run, radii_for(run, asked))
+    if figures["objections"]:
+        yield from (f"{run.title} gives no robust accuracy: {why}" for why in figures["objections"])
+        return
+    for at in figures["robust_accuracy"]:
+        subject = f"{run.title}: {robustness_name(figures)} at {radius_name(run.settings.norm, at['radius'])}"
+        if at["reason"]:
+            yield f"{subject} is unknown: {at['reason']}"
+        elif at["accuracy"] < threshold:
+            yield f"{subject} is {percent(at['accuracy'])}, which does not meet {percent(threshold)}"
+
+
+def below_baseline(
+    run: StoredRun, baselines: Sequence[StoredRun], asked: Sequence[Radius], max_drop: float
+) -> Iterator[str]:
+    baseline = next((other for other in baselines if other.settings.norm == run.settings.norm), None)
+    if baseline is None:
+        yield f"{run.title} is in {NORM_NAMES[run.settings.norm]}, and the baseline is not"
+        return
+    # The baseline's errors would count as fallen, and so hide as many real falls.
+    before, now = on_shared_inputs([replace(baseline, rows=[r for r in baseline.rows if r["status"] != "error"]), run])
+    doubts = [
+        f"{each.title} gives no robust accuracy: {why}" for each in (baseline, run) for why in evidence.objections(each)
+    ]
+    doubts += [f"{run.title} cannot be compared with the baseline: {why}" for why in evidence.unlike(baseline, run)]
+    if len(now.rows) < max(1, LEAST_SHARED * len(baseline.rows)):
+        doubts.append(f"{run.title} has only {len(now.rows)} of the baseline's {len(baseline.rows)} inputs")
+    if doubts:
+        yield from doubts
+        return
+
+    old, new = (metrics(each, shown_radii(run, asked)) for each in (before, now))
+    figures = []
+    if (old["clean_accuracy"], new["clean_accuracy"]) != (None, None):
+        figures.append(("clean accuracy", old["clean_accuracy"], new["clean_accuracy"]))
+    for was, at in zip(old["robust_accuracy"], new["robust_accuracy"], strict=True):
+        name = f"{robustness_name(new)} at {radius_name(run.settings.norm, at['radius'])}"
+        figures.append((name, was["accuracy"], at["accuracy"]))
+    for name, was, is_now in figures:
+        if None in (was, is_now):
+            yield f"{run.title}: {name} is not known for both it and the baseline"
+        elif was - is_now > max_drop + SLACK:
+            yield f"{run.title}: {name} fell from {percent(was)} to {percent(is_now)}, on {len(now.rows)} shared inputs"

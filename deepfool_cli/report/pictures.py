@@ -1,0 +1,81 @@
+"""A row's source and its change, as the model sees them.
+
+The page adds the two to draw the adversarial image. The change is kept without loss, so however the source is
+compressed, all that differs between the two pictures is the change.
+"""
+
+import hashlib
+import io
+import math
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import ImageError
+from ..images.decode import file_bytes, open_image, read, to_pillow
+from ..images.preprocessing import Preprocessing
+from ..results import Row, StoredRun, inside
+
+LOSSLESS_SIDE = 64
+BRIGHT_SHARE = 0.995  # the amplification takes this share of the changed values to the edge of the range
+
+
+class Pictures(NamedTuple):
+    source: bytes | None = None
+    change: bytes | None = None  # 128 + change / step
+    step: float = 0  # in grey levels
+    amplification: float = 0
+    output: bytes | None = None  # only where there is no change to draw it from
+    note: str = ""
+
+
+def pictures(run: StoredRun, row: Row) -> Pictures:
+    preprocessing = Preprocessing.from_json(run.manifest["model"]["preprocessing"])
+    source, output = None, _output(run, row, preprocessing)
+    note = "The source cannot be read."
+    with suppress(ImageError):
+        data = file_bytes(row["input"])
+        note = "The source has changed since the run."
+        if row["input_sha256"] in (None, hashlib.sha256(data).hexdigest()):
+            source = preprocessing.view(read(data, preprocessing.channels, run.settings.white_level).pixels)
+    if source is None:
+        return Pictures(output=None if output is None else _webp(output), note=note)
+    if output is None:
+        return Pictures(_webp(source), note="The output cannot be read." if row["output"] else "")
+
+    change = output.astype(np.float32) - source if output.shape == source.shape else np.zeros(1)
+    if not math.isclose(np.linalg.norm(change) / 255, row["l2_model"], rel_tol=0.01, abs_tol=1e-5):
+        return Pictures(output=_webp(output), note="The source or the output has changed since the run.")
+    largest = float(np.abs(change).max())
+    step = math.ceil(largest / 127) if run.settings.on_grid else largest / 127
+    drawn = _webp(128 + change / (step or 1), lossless=True)
+    return Pictures(_webp(source), drawn, step, amplification(change))
+
+
+def amplification(change: NDArray[Any]) -> float:
+    """A round factor that makes the change plain against mid-grey."""
+    sizes = np.abs(change[change != 0])
+    return float(f"{127 / np.quantile(sizes, BRIGHT_SHARE):.2g}") if sizes.size else 1
+
+
+def pixel_count(row: Row) -> int:
+    with suppress(ImageError), open_image(row["input"]) as image:
+        return image.width * image.height
+    return 0
+
+
+def _output(run: StoredRun, row: Row, preprocessing: Preprocessing) -> NDArray[Any] | None:
+    with suppress(OSError, ValueError, EOFError):
+        if path := row["output"] and inside(run.folder, row["output"]):
+            pixels = read(path, preprocessing.channels).pixels if run.settings.on_grid else np.load(path) * 255
+            return preprocessing.view(pixels) if run.settings.size == "original" else pixels
+    return None
+
+
+def _webp(levels: NDArray[Any], lossless: bool = False) -> bytes:
+    file, image = io.BytesIO(), to_pillow(np.rint(levels).astype(np.uint8))
+    lossless = lossless or max(image.size) <= LOSSLESS_SIDE
+    image.save(file, "WEBP", quality=25 if lossless else 85, lossless=lossless, method=1)
+    return file.getvalue()

@@ -29,16 +29,17 @@ def charts(runs: dict[int, StoredRun], marked: Sequence[float], share_name: str)
     unit, suffix = (255, ", in 255ths") if norm == "inf" else (1, "")
     x_ticks = _ticks(reach * unit)
 
-    curves = {}
-    for number, run in runs.items():
-        if not evidence.objections(run):
-            limits, first = (
-                sorted(evidence.standing_radius(run, row) for row in run.rows),
-                min(run.settings.radii or [0]),
-            )
-            radii = (first + (reach - first) * step / POINTS for step in range(POINTS + 1))
-            fallen = ((r / reach, bisect_right(limits, r * (1 + evidence.ROUNDING)) / len(limits)) for r in radii)
-            curves[number] = _steps([(x, 1 - share) for x, share in fallen])
+    def curve(run: StoredRun, start: float, stop: float) -> str:
+        limits = sorted(evidence.standing_radius(run, row) for row in run.rows)
+        radii = (start + (stop - start) * step / POINTS for step in range(POINTS + 1))
+        return _steps([(r / reach, 1 - bisect_right(limits, r * (1 + evidence.ROUNDING)) / len(limits)) for r in radii])
+
+    # Below its smallest radius, a search stopped at its first success.
+    sound = {
+        number: (run, min(run.settings.radii or [0])) for number, run in runs.items() if not evidence.objections(run)
+    }
+    curves = {number: curve(run, first, reach) for number, (run, first) in sound.items()}
+    loose = {number: curve(run, 0, first) for number, (run, first) in sound.items() if first}
 
     counts = {number: _histogram(values, reach) for number, values in fooled.items()}
     tallest = 1.05 * max(4, *map(max, counts.values()))
@@ -54,6 +55,7 @@ def charts(runs: dict[int, StoredRun], marked: Sequence[float], share_name: str)
             "x_ticks": x_ticks,
             "y_ticks": [(share, f"{share}%") for share in range(0, 101, 25)],
             "lines": curves,
+            "loose": loose,
         },
         {
             "title": f"Fooled images by the {name} size of their change",
@@ -61,6 +63,7 @@ def charts(runs: dict[int, StoredRun], marked: Sequence[float], share_name: str)
             "x_ticks": x_ticks,
             "y_ticks": _ticks(tallest),
             "lines": bars,
+            "loose": {},
         },
     )
 

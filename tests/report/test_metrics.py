@@ -3,7 +3,11 @@
 import json
 
 import pytest
+import scipy.stats
 from support import deepfool, environment
+
+from deepfool_cli.report.chance import interval, paired_p_value
+from deepfool_cli.report.words import percent
 
 # Written out in full, so that this is also the test that format version 1 still opens.
 TABLE = """\
@@ -37,20 +41,20 @@ def test_every_figure(out):
     (run,) = report(stored(out), *(f"--radius={radius}" for radius in (0, 0.1, 0.5, 99)))
     assert run["counts"] == {"fooled": 3, "not_fooled": 1, "misclassified": 1, "error": 1}
     assert (run["inputs"], run["clean_accuracy"], run["on_grid"]) == (6, 4 / 5, True)
-    centres = {"l2": (0.6, 0.4), "linf": (0.03, 0.02), "l2_model": (0.4, 0.3), "linf_model": (0.01392157, 2 / 255)}
+    # The image that was not fooled is beyond the others, so it moves each median up.
+    centres = {"l2": (0.6, 0.8), "linf": (0.03, 0.04), "l2_model": (0.4, 0.55), "linf_model": (0.01392157, 0.01892157)}
     for key, expected in (centres | {"iterations": (5, 4), "gradients": (6, 5)}).items():
         assert (run[key]["mean"], run[key]["median"]) == pytest.approx(expected)
-    assert run["rho_adv"] == pytest.approx(0.003)
+    assert (run["rho_adv"], run["median_distance"]) == pytest.approx((0.003, 0.55))
     assert [at["accuracy"] for at in run["robust_accuracy"]] == [4 / 6, 2 / 6, 1 / 6, 0]
-    assert [tuple(item.values()) for item in run["weakest_classes"]] == [
-        (3, "dog", 1, 0),
-        (0, "ant", 2, 0.2),
-        (1, "bee", 1, 0.8),
+    assert [tuple(item.values()) for item in run["weakest_classes"]] == [(0, "ant", 2, 0.2), (1, "bee", 1, 0.8)]
+    assert [tuple(item.values())[1:] for item in run["classes"]] == [
+        ("ant", 2, 0, 0.2, [2, 1, 0, 0]),
+        ("bee", 1, 0, 0.8, [1, 1, 1, 0]),
+        ("cat", 1, 0, None, [1, 0, 0, 0]),
+        ("dog", 1, 1, None, [0, 0, 0, 0]),
     ]
-    assert [tuple(item.values()) for item in run["commonest_flips"]] == [
-        (0, "ant", 1, "bee", 2),
-        (1, "bee", 2, "cat", 1),
-    ]
+    assert [tuple(item.values()) for item in run["commonest_flips"]] == [(0, "ant", 1, "bee", 2)]
     assert run["errors"] == [{"input": "/p/f", "message": "the file is empty"}]
 
 
@@ -102,3 +106,46 @@ def test_a_run_of_nothing_but_errors_has_no_figures_and_fails_the_gate(out):
 )
 def test_a_folder_that_cannot_be_read_says_why(damage, message, out):
     assert message in deepfool("report", stored(out, **damage), code=2).stderr
+
+
+@pytest.mark.parametrize(("count", "total"), [(0, 10), (1, 7), (49, 100), (96, 96), (31_000, 50_000)])
+def test_intervals_and_the_paired_test_are_scipys(count, total):
+    test = scipy.stats.binomtest(count, total)
+    assert interval(count, total) == pytest.approx(tuple(test.proportion_ci(method="wilson")), abs=1e-9)
+    assert paired_p_value(count, total - count) == pytest.approx(test.pvalue, rel=1e-6)
+
+
+def test_a_share_is_never_rounded_to_all_or_none():
+    assert [percent(share) for share in (0.99946, 0.9996, 1, 1e-5)] == ["99.9%", ">99.9%", "100.0%", "<0.1%"]
+
+
+def sizes_table(sizes, folder="/p", label="0"):
+    lines = (f"{folder}/{n},{n}.png,fooled,{s},1,0,ant,1,1,bee,1,{s},{s},1,1,{label},,{s}" for n, s in enumerate(sizes))
+    return "\n".join([TABLE.splitlines()[0], *lines])
+
+
+def test_the_answer_comes_first_and_says_which_run_is_tougher(tmp_path):
+    stored(tmp_path / "weak", sizes_table([0.1] * 9 + [0.9] * 11))
+    stored(tmp_path / "tough", sizes_table([0.9] * 19 + [0.1], "/elsewhere"))
+    lines = deepfool("report", "weak", "tough", "--radius", "l2:0.5", cwd=tmp_path).stdout.splitlines()
+    answer = [line for line in lines if "older, weaker" not in line]
+    assert "Clean accuracy is 100.0%" in answer[0] and "55.0% (95% interval 34.2 to 74.2) at L2 0.5" in answer[0]
+    assert "tough is more robust than weak by 40.0 points, which is beyond chance (paired test, p = 0.021)" in answer[2]
+
+
+def test_with_no_labels_it_is_not_called_accuracy_and_the_grid_points_to_evaluate(out):
+    text = deepfool("report", stored(out, sizes_table([0.5 / 255], label=""), norm="inf")).stdout
+    assert "accuracy" not in text and "L∞ 0.5/255" in text and "deepfool evaluate" in text.replace("\n", " ")
+
+
+def test_the_baseline_gates_on_shared_inputs_wherever_they_lie(tmp_path):
+    before = stored(tmp_path / "before", sizes_table([0.9] * 10))
+    now = stored(tmp_path / "now", sizes_table([0.9] * 8 + [0.1] * 2, "/moved"))
+    gate = ("report", now, "-q", "--radius", 0.5, "--baseline")
+    assert "fell from 100.0% to 80.0%" in deepfool(*gate, before, "--max-drop", 0.19, code=3).stderr
+    deepfool(*gate, before, "--max-drop", 0.2)
+    deepfool("report", before, "--baseline", now)
+    unlike = stored(tmp_path / "floats", sizes_table([0.1] * 10), format="npy", size="model")
+    assert "cannot be compared" in deepfool(*gate, unlike, code=3).stderr
+    assert "only 10 of" in deepfool(*gate, stored(tmp_path / "more", sizes_table([0.1] * 30)), code=3).stderr
+    assert "no run is in L∞" in deepfool("report", now, "--radius", "linf:1/255", "--fail-under", 1, code=2).stderr

@@ -13,6 +13,10 @@ class UsageError(DeepFoolError, ValueError):
     exit_code = 2
 
 
+class AdviceError(UsageError):
+    """Its message goes on, over several lines, with text for the user to copy."""
+
+
 class WriteError(DeepFoolError):
     exit_code = 74
 

@@ -147,7 +147,7 @@ def is_run_folder(folder: str) -> bool:
 def model_title(manifest: dict[str, Any]) -> str:
     """Published weights go by their name, and the user's own by their file and hash."""
     model, settings = manifest["model"], manifest["settings"]
-    if not model.get("weights_sha256") or not (settings.get("weights") or settings["model"].lower().endswith(".toml")):
+    if not model.get("weights_sha256") or not (settings.get("weights") or os.path.isabs(settings["model"])):
         return model["name"]
     architecture = re.sub(r":[A-Z0-9_]+_V\d\w*$", "", model["name"])
     digest = (model.get("weights_file_sha256") or model["weights_sha256"])[:8]
@@ -159,6 +159,8 @@ def preprocessing_title(manifest: dict[str, Any]) -> str:
     resize, crop = (
         size if isinstance(size, int) else "{} x {}".format(*size) for size in (steps["resize"], steps["crop"])
     )
+    if "preprocess" in steps:
+        return f"preprocessed by {steps['preprocess']}, to {crop}"
     return f"resize {resize} ({steps['interpolation']}), crop {crop}, mean {steps['mean']}, std {steps['std']}"
 
 

@@ -31,6 +31,7 @@ class Settings:
     format: Format = "png"
     quality: int = DEFAULT_QUALITY
     white_level: int | None = None
+    margin: float = 0.0
     radii: tuple[float, ...] = ()  # those that `evaluate` was asked about; it stops short of any other
 
     def __post_init__(self) -> None:
@@ -42,6 +43,7 @@ class Settings:
         rules = {
             "candidates must be 2 or more, or 'all'": enough_candidates or self.candidates == "all",
             "overshoot must be a number, 0 or more": 0 <= self.overshoot < math.inf,
+            "margin must be a number, 0 or more": 0 <= self.margin < math.inf,
             "max-iter must be 1 or more": self.max_iter >= 1,
             "refine must be 0 or more": self.refine >= 0,
             "white-level must be 1 or more": self.white_level is None or self.white_level >= 1,

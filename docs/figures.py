@@ -10,33 +10,14 @@ import torch
 from matplotlib.figure import Figure
 
 import deepfool_cli
-from deepfool_cli.report.thumbnails import amplified, triptych
-from deepfool_cli.results import StoredRun
 
 DOCS = Path(__file__).parent
 
 
 def before_and_after(photo: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run(
-            [sys.executable, "-m", "deepfool_cli", "attack", photo, "-o", folder, "--target", "tiger"], check=True
-        )
-        run = StoredRun.read(folder)
-        (row,) = run.rows
-        source, output, change = triptych(run, row)
-    assert change
-    titles = (
-        f"before: {row['clean_name']}, {row['clean_prob']:.0%}",
-        f"after, from the saved PNG: {row['adv_name']}, {row['adv_prob']:.0%}",
-        f"the change, amplified: ‖r‖₂ = {row['l2']:.2f}",
-    )
-    change = amplified(change).point(lambda level: min(255, 3 * level))
-    figure = Figure((11, 2.8), layout="constrained")
-    for axes, picture, title in zip(figure.subplots(1, 3), (source, output, change), titles, strict=True):
-        axes.imshow(np.asarray(picture))
-        axes.set_title(title)
-        axes.set_axis_off()
-    figure.savefig(DOCS / "example.jpg", dpi=110, pil_kwargs={"quality": 88})
+        options = ("-o", f"{folder}/cat.png", "--target", "tiger", "--figure", DOCS / "example.jpg")
+        subprocess.run([sys.executable, "-m", "deepfool_cli", "attack", photo, *options], check=True)
 
 
 class TwoPixels(torch.nn.Module):

@@ -145,3 +145,31 @@ def test_running_out_of_memory_on_a_cpu_halves_the_batch():
         return x
 
     assert deepfool_cli.attack(Wrapped(tiny(), hungry), batch(20), batch_size=16).success.all()
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_an_array_comes_back_in_its_own_layout(order):
+    found = deepfool_cli.attack(tiny(), batch(4).permute(order).numpy())
+    assert np.array_equal(found.images, deepfool_cli.attack(tiny(), batch(4)).images.permute(order))
+
+
+def test_each_image_can_have_its_own_target():
+    targets = (tiny()(batch(9) / 255).argmax(1) + 1 + torch.arange(9) % 4) % 5
+    assert tiny()(deepfool_cli.attack(tiny(), batch(9), target=targets).images / 255).argmax(1).equal(targets)
+
+
+def test_the_result_has_every_column_that_is_not_about_files(attack, inputs, card):
+    (row,) = attack(inputs / "four.png")
+    result = deepfool_cli.attack(deepfool_cli.load_model(card), Image.open(row["input"]))
+    for column in row.keys() - {"input", "output", "name", "input_sha256", "message"}:
+        (value,) = getattr(result, column)
+        assert row[column] is None or value == pytest.approx(row[column], rel=1e-6), column
+
+
+def test_a_training_loop_is_not_tuned_for_and_its_weights_are_followed(monkeypatch):
+    monkeypatch.setattr("deepfool_cli.classifier.network.tune", None)
+    model = tiny().train()
+    for _ in range(3):
+        model[0].weight.data.neg_().add_(0.02)
+        result = deepfool_cli.attack(model, batch(32))
+        assert model(result.images / 255).argmax(1).equal(result.adv_class)

@@ -7,6 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import skimage.data
 from support import ROOT, batch, environment, rows, tiny
@@ -80,3 +81,10 @@ def test_the_development_pages_method_fools_a_model(monkeypatch):
     result = attack(tiny(), batch(6), norm="inf", batch_size=4)
     assert result.success.all() and (255 * result.linf).round().le(result.iterations).all()
     assert result.gradients.tolist() == result.iterations.tolist()
+
+
+def test_the_fine_tuning_example_runs(tmp_path):
+    digits = batch(100, side=28)[:, 0].numpy()
+    np.savez(tmp_path / "digits.npz", images=digits, labels=np.arange(100) % 10)
+    said = subprocess.check_output([sys.executable, ROOT / "examples/fine_tune_mnist.py", tmp_path / "digits.npz"])
+    assert len(re.findall(rb"rho_adv 0\.\d+", said)) == 2

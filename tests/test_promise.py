@@ -1,5 +1,6 @@
 """The promise, checked as a stranger would: real weights, the saved files, and no product code."""
 
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -110,16 +111,41 @@ def test_a_timm_model_holds_by_timms_own_transform(data, out):
     assert_promise(out, 96, model, transform, tensor_route=False)
 
 
-def test_a_vision_transformer_holds_through_the_example_card(photos, out):
-    from transformers import ViTForImageClassification
+@pytest.mark.parametrize(
+    ("name", "step", "saved"),
+    [("microsoft/resnet-50", 1, False), ("microsoft/resnet-50", 8, True), ("google/vit-base-patch16-224", 6, False)],
+)
+def test_a_transformers_model_holds_in_its_real_pipeline(name, step, saved, photos, tmp_path, out):
+    from transformers import pipeline
 
-    deepfool("attack", *photos[::6], "-o", out, "-m", ROOT / "models/vit.toml")
+    classify = pipeline("image-classification", name, device="cpu")
+    classify.save_pretrained(tmp_path / "saved")
+    deepfool("attack", *photos[::step], "-o", out, "-m", tmp_path / "saved" if saved else f"hf:{name}")
+    assert len(rows(out)) == 96 // step
+    for row in rows(out):
+        before, after = (classify(str(path))[0]["label"] for path in (row["input"], out / row["output"]))
+        assert before == row["clean_name"] != row["adv_name"] == after
+    assert not saved or "12 of 12" in deepfool("verify", out).stderr
 
-    def transform(image):
-        image = transforms.functional.resize(image, [224, 224])
-        return (image if isinstance(image, torch.Tensor) else transforms.functional.pil_to_tensor(image)) / 127.5 - 1
 
-    assert_promise(out, 16, ViTForImageClassification.from_pretrained("google/vit-base-patch16-224"), transform)
+OPENCV = """
+import cv2, numpy as np, torch
+
+def preprocess(image):
+    width, height = (round(side * 256 / min(image.size)) for side in image.size)
+    top, left = (height - 224) // 2, (width - 224) // 2
+    pixels = cv2.resize(np.asarray(image), (width, height))[top : top + 224, left : left + 224] / 255
+    return torch.from_numpy((pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).permute(2, 0, 1).float()
+"""
+
+
+def test_every_photo_holds_under_opencvs_resize(data, tmp_path, out):
+    (tmp_path / "serve.py").write_text(OPENCV)
+    (tmp_path / "card.toml").write_text('architecture = "resnet18"\npreprocess = "serve.py:preprocess"')
+    deepfool("attack", data / "photos", "-o", out, "-m", tmp_path / "card.toml")
+    assert_promise(
+        out, 96, stock("resnet18")[0], runpy.run_path(tmp_path / "serve.py")["preprocess"], tensor_route=False
+    )
 
 
 def test_2000_digits_hold_as_small_grey_files(data, tmp_path, out):

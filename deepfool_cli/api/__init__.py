@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 from ..classifier.card import describe
@@ -19,32 +19,55 @@ from ..engine.files.source import Source
 from ..engine.outcome import Outcome
 from ..errors import UsageError
 from ..settings import Format, Method, Settings, Size
-from .arguments import Images, as_module, as_pictures, borrowed, label_classes, plain_classifier
+from .arguments import (
+    Classes,
+    Images,
+    as_batch,
+    as_module,
+    as_pictures,
+    borrowed,
+    class_indices,
+    one_each,
+    plain_classifier,
+)
 from .result import Result, gather
 
 __all__ = ["Classifier", "Result", "attack", "load_model"]
 
 Path = str | os.PathLike[str]
+UNTUNED_VALUES = 256 * 3 * 32 * 32
 
 
-def load_model(name: Path = "resnet18", *, weights: Path | None = None, classes: Path | None = None) -> Classifier:
-    """Load whatever the command's `--model`, `--weights` and `--classes` accept."""
+def load_model(
+    name: Path = "resnet18",
+    *,
+    weights: Path | None = None,
+    classes: Path | None = None,
+    resize: int | Sequence[int] | None = None,
+    crop: int | Sequence[int] | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+) -> Classifier:
+    """Load whatever the command's `--model` accepts, with its options of the same names."""
     with torch.inference_mode(False):
-        return load(describe(os.fspath(name), weights, classes))
+        return load(
+            describe(os.fspath(name), weights, classes, {"resize": resize, "crop": crop, "mean": mean, "std": std})
+        )
 
 
 def attack(
     model: nn.Module | Classifier | Callable[[Tensor], Any],
     images: Images,
     *,
-    labels: Sequence[int | str] | Tensor | None = None,
+    labels: Classes | None = None,
     method: Method = "fast",
     candidates: int | Literal["all"] = 10,
     overshoot: float | None = None,
     max_iter: int = 50,
     refine: int = 0,
     norm: float | Literal["2", "inf"] = 2,
-    target: int | str | None = None,
+    target: int | str | Classes | None = None,
+    margin: float = 0,
     size: Size | None = None,
     format: Format = "png",
     quality: int | None = None,
@@ -56,10 +79,15 @@ def attack(
 ) -> Result:
     """Find a small change to each image that alters the model's answer.
 
-    `images` is an [N, C, H, W] batch, uint8 or floats in [0, 1], or Pillow images. A model from `load_model`
+    `images` is an [N, C, H, W] tensor or a NumPy array, uint8 or floats in [0, 1], or Pillow images.
+    A model from `load_model`
     brings its preprocessing. Any other module gets the images as they are, normalised by `mean` and `std` if
     those are given. The other options are the command's. An image that is not fooled comes back unchanged.
     """
+    given, images = images, as_batch(images)
+    targets, true_classes = one_each(target, len(images), "targets"), one_each(labels, len(images), "labels")
+    if labels is not None and true_classes is None:
+        raise UsageError("labels must be a list, an array or a tensor, with one class for each image")
     settings = Settings.from_options(
         method=method,
         candidates=candidates,
@@ -67,15 +95,13 @@ def attack(
         max_iter=max_iter,
         refine=refine,
         norm=str(norm).removesuffix(".0"),
-        target=target,
+        target=target if targets is None else targets[0],
+        margin=margin,
         size=size,
         format=format,
         quality=quality,
         white_level=white_level,
     )
-    images = [images] if isinstance(images, Image.Image) else images
-    if not len(images):
-        raise UsageError("there are no images")
     model = model if isinstance(model, Classifier) else as_module(model)
     if batch_size is not None and batch_size < 1:
         raise UsageError("batch_size must be 1 or more")
@@ -99,15 +125,22 @@ def attack(
                 classifier = replace(model, module=module)
             else:
                 classifier = plain_classifier(module, pictures, mean, std)
-            classes = label_classes(classifier, labels, len(pictures))
+            classes = class_indices(classifier, true_classes, len(pictures))
+            aims = class_indices(classifier, targets, len(pictures))
             sources = (
                 Source.of_input(picture, settings, label, index)
                 if are_inputs
                 else Source.of(picture, classifier.preprocessing, settings, label, index)
                 for index, (picture, label) in enumerate(zip(pictures, classes, strict=True))
             )
-            found = _run(Attack(classifier, settings, chosen, batch_size, len(pictures)), sources)
-    return gather(found, settings, as_floats=isinstance(images, Tensor) and images.is_floating_point())
+            # A training loop brings new weights with each small batch, and tuning them would cost more than it saves.
+            tuned = isinstance(model, Classifier) or len(pictures) * pictures[0].pixels.size > UNTUNED_VALUES
+            job = Attack(classifier, settings, chosen, batch_size, len(pictures), tuned)
+            found = _run(job, (replace(source, target=aim) for source, aim in zip(sources, aims, strict=True)))
+    as_floats = isinstance(images, Tensor) and images.is_floating_point()
+    return gather(
+        found, settings, classifier.class_names, as_floats, given.shape if isinstance(given, np.ndarray) else None
+    )
 
 
 def _run(job: Attack, sources: Iterator[Source]) -> list[Outcome]:

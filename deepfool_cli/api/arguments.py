@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, fx, nn
 
@@ -14,15 +16,30 @@ from ..classifier.model import Classifier
 from ..classifier.outputs import Logits
 from ..errors import UsageError
 from ..images.decode import Picture, check_limits, decode
+from ..images.layout import channel_axis, channels_last, check_values
 from ..images.preprocessing import Preprocessing
 
-Images = Tensor | Image.Image | Sequence[Image.Image]
+Images = Tensor | NDArray[Any] | Image.Image | Sequence[Image.Image]
+Classes = Sequence[int | str] | Tensor | NDArray[Any]
 
 
-def as_pictures(images: Images, channels: int | None, rounded: bool, white_level: int | None = None) -> list[Picture]:
+def as_batch(images: Images) -> Tensor | Sequence[Image.Image]:
+    if isinstance(images, Image.Image):
+        return [images]
+    if not hasattr(images, "__len__") or not len(images):
+        raise UsageError("there are no images")
+    if not isinstance(images, np.ndarray):
+        return images
+    check_values(images, "the array")
+    return torch.from_numpy(channels_last(images, channel_axis(images.shape, "the array")).copy()).permute(0, 3, 1, 2)
+
+
+def as_pictures(
+    images: Tensor | Sequence[Image.Image], channels: int | None, rounded: bool, white_level: int | None = None
+) -> list[Picture]:
     if not isinstance(images, Tensor):
         if not isinstance(images, Sequence) or not all(isinstance(image, Image.Image) for image in images):
-            raise UsageError("images must be one [N, C, H, W] tensor, or Pillow images")
+            raise UsageError("images must be one [N, C, H, W] tensor, one NumPy array, or Pillow images")
         for image in images:
             check_limits(*image.size)
         channels = channels or (1 if all(Image.getmodebase(image.mode) == "L" for image in images) else 3)
@@ -97,9 +114,14 @@ def plain_classifier(
     return Classifier(type(module).__name__, logits, preprocessing, tuple(map(str, range(logits.class_count))))
 
 
-def label_classes(classifier: Classifier, labels: Sequence[int | str] | Tensor | None, count: int) -> list[Any]:
-    if labels is None:
-        return [None] * count
-    if len(labels) != count:
-        raise UsageError(f"there are {len(labels)} labels for {count} images")
-    return [classifier.classes.find(label) for label in labels]
+def one_each(classes: Any, count: int, what: str) -> Classes | None:
+    """`classes` if it has one entry for each image, and None if it is a single value."""
+    if not isinstance(classes, list | tuple | range) and not getattr(classes, "ndim", 0):
+        return None
+    if len(classes) != count:
+        raise UsageError(f"there are {len(classes)} {what} for {count} images")
+    return classes
+
+
+def class_indices(classifier: Classifier, classes: Classes | None, count: int) -> list[Any]:
+    return [None] * count if classes is None else [classifier.classes.find(each) for each in classes]

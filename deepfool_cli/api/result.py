@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..engine.outcome import Outcome
+from ..images.layout import channel_axis
 from ..settings import Settings, Status
 
 
@@ -15,22 +17,38 @@ from ..settings import Settings, Status
 class Result:
     """One entry an image, in input order, on the CPU. A figure that does not exist is NaN, or -1 for a class."""
 
-    images: Tensor | tuple[Tensor, ...]  # in [0, 1], or uint8 unless given floats; a tuple if sizes differ
+    # In [0, 1], or uint8 unless given floats. A tuple if sizes differ, and an array in its own layout if given one.
+    images: Tensor | tuple[Tensor, ...] | NDArray[Any]
     success: Tensor
     l2: Tensor
     linf: Tensor
     l2_model: Tensor
+    linf_model: Tensor
+    distance: Tensor
+    searched: Tensor
     rho: Tensor
     iterations: Tensor
     gradients: Tensor
     clean_class: Tensor
     adv_class: Tensor
+    label: Tensor
+    clean_prob: Tensor
+    adv_prob: Tensor
+    clean_name: tuple[str | None, ...]
+    adv_name: tuple[str | None, ...]
+    gradient_check: tuple[str | None, ...]
     status: tuple[Status, ...]
     messages: tuple[str | None, ...]
     jpeg_files: tuple[bytes | None, ...]  # with format "jpeg", since encoding the images again would differ
 
 
-def gather(found: list[Outcome], settings: Settings, as_floats: bool) -> Result:
+def gather(
+    found: list[Outcome],
+    settings: Settings,
+    names: tuple[str, ...],
+    as_floats: bool,
+    array_shape: tuple[int, ...] | None,
+) -> Result:
     def pixels(outcome: Outcome) -> Any:
         if outcome.image is not None:
             return outcome.image
@@ -46,18 +64,33 @@ def gather(found: list[Outcome], settings: Settings, as_floats: bool) -> Result:
 
     arrays = [pixels(outcome) for outcome in found]
     same_size = len({array.shape for array in arrays}) == 1
+    images: Any = as_tensor(np.stack(arrays)) if same_size else tuple(map(as_tensor, arrays))
+    if array_shape:
+        axis = channel_axis(array_shape, "the array")
+        images = (images[:, 0] if axis is None else images.movedim(1, axis)).contiguous().numpy()
+    absent = dict.fromkeys(("l2", "linf", "l2_model", "linf_model", "distance", "searched", "rho"), np.nan)
+    absent |= {
+        "clean_prob": np.nan,
+        "adv_prob": np.nan,
+        "iterations": 0,
+        "gradients": 0,
+        "clean_class": -1,
+        "adv_class": -1,
+    }
+    columns = {name: column(name, value) for name, value in absent.items()}
+    clean_name, adv_name = (
+        tuple(None if index < 0 else names[index] for index in columns[name].tolist())
+        for name in ("clean_class", "adv_class")
+    )
     return Result(
-        images=as_tensor(np.stack(arrays)) if same_size else tuple(map(as_tensor, arrays)),
+        images=images,
         success=torch.tensor([outcome.status == "fooled" for outcome in found], device="cpu"),
-        l2=column("l2", np.nan),
-        linf=column("linf", np.nan),
-        l2_model=column("l2_model", np.nan),
-        rho=column("rho", np.nan),
-        iterations=column("iterations", 0),
-        gradients=column("gradients", 0),
-        clean_class=column("clean_class", -1),
-        adv_class=column("adv_class", -1),
+        label=torch.tensor([-1 if each.source.label is None else each.source.label for each in found], device="cpu"),
+        clean_name=clean_name,
+        adv_name=adv_name,
+        gradient_check=tuple(outcome.metrics.get("gradient_check") for outcome in found),
         status=tuple(outcome.status for outcome in found),
         messages=tuple(outcome.message for outcome in found),
         jpeg_files=tuple(outcome.jpeg for outcome in found),
+        **columns,
     )

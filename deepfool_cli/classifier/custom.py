@@ -1,23 +1,28 @@
-"""The user's own architectures, as a card names them: a class, a function or a torch.export file."""
+"""The user's own architectures, as a card names them: a class, a function, or a TorchScript or torch.export file."""
 
 import os
+import zipfile
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from ..errors import UsageError, reason
-from .card import Card
-from .checkpoint import load_strictly, read_checkpoint
+from .card import Card, is_model_file
+from .checkpoint import is_torchscript, load_strictly, read_checkpoint
 from .imports import beside, import_code
 from .model import weights_sha256
 from .zoo import Built
 
+ONLY_WEIGHTS = "holds no model that can run by itself: use --model ARCHITECTURE --weights FILE, or write a model card"
+
 
 def build_custom(card: Card) -> Built:
     try:
-        built = _load_exported(card) if card.architecture.endswith(".pt2") else _construct(card)
+        built = _load_file(card) if is_model_file(card.architecture) else _construct(card)
     except UsageError:
         raise
     except Exception as error:  # the user's code can raise anything
@@ -31,12 +36,25 @@ def build_custom(card: Card) -> Built:
     return built
 
 
+def imported(name: str, card: Card) -> Any:
+    """What a card means by "file.py:name" or "package.module:name"."""
+    place, _, attribute = name.rpartition(":")
+    try:
+        with beside(card.folder, os.path.dirname(os.path.join(card.folder, place))):
+            return getattr(import_code(place, card.folder), attribute)
+    except Exception as error:  # the user's code can raise anything
+        raise UsageError(f"cannot import {name}: {type(error).__name__}: {reason(error)}") from error
+
+
 def _construct(card: Card) -> Built:
     place, _, attribute = card.architecture.rpartition(":")
     with beside(card.folder, os.path.dirname(os.path.join(card.folder, place))):
         code = import_code(place, card.folder)
         return Built(
-            card.architecture, _make(getattr(code, attribute), card), weights_file=card.weights, code_file=code.__file__
+            card.architecture,
+            _make(partial(getattr(code, attribute), **card.arguments), card),
+            weights_file=card.weights,
+            code_file=code.__file__,
         )
 
 
@@ -55,14 +73,22 @@ def _make_with_seed(make: Callable[[], nn.Module], seed: int) -> tuple[nn.Module
         return make(), not torch.equal(before, torch.get_rng_state())
 
 
-def _load_exported(card: Card) -> Built:
-    path = os.path.join(card.folder, card.architecture)
+def _load_file(card: Card) -> Built:
+    path, name = os.path.join(card.folder, card.architecture), os.path.basename(card.architecture)
+    records = zipfile.ZipFile(path).namelist() if zipfile.is_zipfile(path) else []
+    if records and is_torchscript(path):
+        scripted = torch.jit.load(path, map_location="cpu")
+        stem = next((weight for weight in scripted.parameters() if weight.ndim == 4), None)
+        grey = {"channels": 1} if stem is not None and stem.shape[1] == 1 else {}
+        return Built(name, scripted, grey, weights_file=card.weights or path, code_file=path)
+    if not path.lower().endswith(".pt2") and not any(record.endswith("archive_format") for record in records):
+        raise UsageError(f"{name} {ONLY_WEIGHTS}")
     with open(path, "rb") as file:
         program = torch.export.load(file)
     module = Exported(program.module())
     _, channels, *sides = module.input_shape
     preset = {"channels": channels, "crop": sides} if all(isinstance(side, int) for side in sides) else {}
-    return Built(card.architecture, module, preset, weights_file=card.weights or path, code_file=path)
+    return Built(name, module, preset, weights_file=card.weights or path, code_file=path)
 
 
 class Exported(nn.Module):

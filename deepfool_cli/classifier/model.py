@@ -24,6 +24,7 @@ class Classifier:
     names_known: bool = False  # otherwise the names are only the indices
     weights_file: str | None = None
     code_file: str | None = None
+    other_files: tuple[str, ...] = ()  # that it was built from
 
     @cached_property
     def classes(self) -> ClassIndex:

@@ -9,7 +9,7 @@ from .device import has_bfloat16
 from .model import Classifier
 from .outputs import made_up_image
 from .smoothing import Smoothing
-from .tuning import agree, tune
+from .tuning import agree, tune, untuned
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +21,13 @@ BATCH_MULTIPLE = {"cpu": 1, "cuda": 16}  # cuDNN plans each new batch size afres
 
 
 class Network:
-    def __init__(self, classifier: Classifier, device: torch.device, exact_gradients: bool) -> None:
+    def __init__(self, classifier: Classifier, device: torch.device, exact_gradients: bool, tuned: bool = True) -> None:
         original = classifier.module.to(device)
         test_image = made_up_image(classifier.preprocessing).to(device)
         matrices = [weight.detach() for weight in original.parameters() if weight.ndim > 1]
         deep = len(matrices) >= DEEP_LAYERS
-        tuning = tune(original, test_image, half=deep and not exact_gradients and has_bfloat16(device))
+        half = deep and not exact_gradients and has_bfloat16(device)
+        tuning = tune(original, test_image, half) if tuned else untuned(original, test_image)
         log.debug("%s on %s: %s", classifier.name, device, tuning.description)
 
         self.device = device

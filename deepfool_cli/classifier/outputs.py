@@ -33,6 +33,7 @@ class Logits(nn.Module):
         """`part` of the output holds the scores. If it is not given, the number of `classes` may show which."""
         super().__init__()
         self.module = module
+        self._takes_bgr = bool(preprocessing.own_view and preprocessing.own_view.reverses_channels)
         device = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), "cpu")
         for name, values in (("mean", preprocessing.mean), ("std", preprocessing.std)):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1))
@@ -41,7 +42,7 @@ class Logits(nn.Module):
         image = made_up_image(preprocessing).to(device).repeat(self.fixed_batch_size or 1, 1, 1, 1)
         try:
             with torch.no_grad(), _LastSquash() as squash:
-                output = module((image - self.mean) / self.std)
+                output = module(self._normalised(image))
             self._part = _scores_part(output, module, classes) if part is None else part
             scores = self._scores_in(output, len(image))
         except (UsageError, torch.OutOfMemoryError):
@@ -61,6 +62,12 @@ class Logits(nn.Module):
         padded = torch.cat([images, images.new_zeros(-len(images) % size, *images.shape[1:])])
         return torch.cat([self._logits(part) for part in padded.split(size)])[: len(images)]
 
+    def answer(self, model_input: Tensor) -> int:
+        """For one input that is already normalised."""
+        batch = model_input.to(self.mean.device).expand(self.fixed_batch_size or 1, -1, -1, -1)
+        scores = self._scores_in(self.module(batch), len(batch))[0]
+        return int(scores.argmax() if len(scores) > 1 else scores > 0.5 * self._ends_in_squash)
+
     def _logits(self, images: Tensor) -> Tensor:
         if self._ends_in_squash:
             # Probabilities round to exactly 0 or 1 and lose their gradient, so read what went into them.
@@ -74,7 +81,11 @@ class Logits(nn.Module):
         return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
 
     def _scores(self, images: Tensor) -> Tensor:
-        return self._scores_in(self.module((images - self.mean) / self.std), len(images))
+        return self._scores_in(self.module(self._normalised(images)), len(images))
+
+    def _normalised(self, images: Tensor) -> Tensor:
+        images = (images - self.mean) / self.std
+        return images.flip(1) if self._takes_bgr else images
 
     def _scores_in(self, output: Any, count: int) -> Tensor:
         try:

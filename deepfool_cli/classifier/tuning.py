@@ -53,9 +53,14 @@ def tune(original: Logits, image: Tensor, half: bool) -> Tuning:
         if agree(logits, expected_logits) and cosine >= MIN_GRADIENT_COSINE:
             return Tuning(module, scale, logit_error, traced, description)
         log.debug("not %s: logits differ by %.1e, gradient cosine is %.3f", description, logit_error, cosine)
-    if not agree(_answer(original, image)[0], expected_logits):
+    return untuned(original, image)
+
+
+@torch.no_grad()
+def untuned(original: Logits, image: Tensor) -> Tuning:
+    if not agree(logits := original(image), original(image)):
         raise UsageError("the model answers the same image differently each time; turn its dropout or noise off")
-    return Tuning(original, scale)
+    return Tuning(original, float(logits.abs().max().nan_to_num(0, 0)))
 
 
 def agree(logits: Tensor, expected: Tensor) -> bool:

@@ -11,10 +11,11 @@ import torchvision
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..errors import UsageError, did_you_mean
-from . import pretrained
+from ..errors import UsageError, did_you_mean, reason
+from . import fine_tuned, pretrained
 from .card import Card
 from .checkpoint import State, load_strictly, read_checkpoint, rename_keys
+from .classes import wordnet_ids
 from .names import ClassNames
 
 AUXILIARY_HEAD = re.compile(r"(^|\.)(AuxLogits|aux1|aux2)\.")  # used only in training
@@ -33,6 +34,8 @@ class Built:
     classes: ClassNames = field(default_factory=ClassNames)
     weights_file: str | None = None
     code_file: str | None = None
+    preprocess: Callable[[Any], Any] | None = None  # the source's own, from a Pillow image to the model's input
+    other_files: tuple[str, ...] = ()
 
 
 def torchvision_names() -> list[str]:
@@ -41,6 +44,10 @@ def torchvision_names() -> list[str]:
 
 def imagenet_names() -> tuple[str, ...]:
     return tuple(torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"])
+
+
+def imagenet_aliases() -> tuple[tuple[str, ...], ...]:
+    return tuple((wordnet_id,) for wordnet_id in wordnet_ids())
 
 
 def torchvision_entries(architecture: str) -> dict[str, Any]:
@@ -81,7 +88,7 @@ def build_torchvision(card: Card, progress: bool) -> Built:
         options = {"image_size": crop if isinstance(crop, int) else crop[0]}
 
     def construct(class_count: int) -> nn.Module:
-        module = torchvision.models.get_model(architecture, num_classes=class_count, **options)
+        module = torchvision.models.get_model(architecture, num_classes=class_count, **options | card.arguments)
         if card.preprocessing.get("channels") == 1:
             _make_first_layer_grey(module)
         return module
@@ -92,7 +99,7 @@ def build_torchvision(card: Card, progress: bool) -> Built:
         OLD_DENSENET_KEY.sub(r"\1\2.", key): value for key, value in state.items() if not AUXILIARY_HEAD.search(key)
     }
     names = tuple(entry.meta["categories"])
-    module = _fit(construct, len(names), state, path, architecture)
+    module, preset = _fit(construct, len(names), state, path, architecture, preset)
     return Built(f"{architecture}:{entry.name}", module, preset, saved if saved.names else ClassNames(names), path)
 
 
@@ -113,12 +120,13 @@ def build_timm(card: Card) -> Built:
     channels = card.preprocessing.get("channels", config.input_size[0])
 
     def construct(class_count: int) -> nn.Module:
-        return timm.create_model(name, num_classes=class_count, in_chans=channels)
+        return timm.create_model(name, num_classes=class_count, in_chans=channels, **card.arguments)
 
+    preset = _timm_preset(name, config)
     classes = ClassNames(imagenet_names() if config.num_classes == 1000 else ())
     if path := card.weights:
         state, saved = read_checkpoint(path)
-        module = _fit(construct, config.num_classes or 1000, state, path, f"timm:{name}")
+        module, preset = _fit(construct, config.num_classes or 1000, state, path, f"timm:{name}", preset)
         classes = saved if saved.names else classes
     elif not config.hf_hub_id or config.num_classes % EMBEDDING_MULTIPLE == 0:
         raise UsageError(f"timm:{name} has no published classifier weights; give yours with --weights")
@@ -126,7 +134,7 @@ def build_timm(card: Card) -> Built:
         path = pretrained.hub_weights(config.hf_hub_id)
         with _NoRandomInit():  # timm's own loading, since it renames the keys of older files
             module = timm.create_model(name, True, pretrained_cfg_overlay={"file": path}, in_chans=channels).eval()
-    return Built(f"timm:{name}", module, _timm_preset(name, config), classes, path)
+    return Built(f"timm:{name}", module, preset, classes, path)
 
 
 def _timm_preset(name: str, config: Any) -> dict[str, Any]:
@@ -143,17 +151,28 @@ def _timm_preset(name: str, config: Any) -> dict[str, Any]:
     }
 
 
-def _fit(construct: Callable[[int], nn.Module], usual_count: int, state: State, path: str, name: str) -> nn.Module:
-    """Build the architecture with as many classes as the checkpoint has, and load it."""
+def _fit(
+    construct: Callable[[int], nn.Module], usual_count: int, state: State, path: str, name: str, preset: dict[str, Any]
+) -> tuple[nn.Module, dict[str, Any]]:
+    """Build the architecture with the classes, stem and head that the checkpoint has, and load it."""
     with _NoRandomInit():
-        module = construct(usual_count)
+        try:
+            module = construct(usual_count)
+        except TypeError as error:
+            raise UsageError(f"cannot build {name} with the card's arguments: {reason(error)}") from error
         expected = module.state_dict()
         head_key = next(key for key in reversed(expected) if expected[key].shape[:1] == (usual_count,))
-        head = rename_keys(state, expected).get(head_key)
-        if head is not None and head.ndim and len(head) != usual_count:
+        state = rename_keys(state, expected)
+        if (head := state.get(head_key)) is not None and head.ndim and len(head) != usual_count:
             module = construct(len(head))
+        if fine_tuned.has_cifar_stem(module, state):
+            state = fine_tuned.with_cifar_stem(module, state)
+            preset = preset | dict.fromkeys(("resize", "crop"), fine_tuned.CIFAR_SIDE)
+            module.set_submodule("fc", nn.Linear(*state.get("fc.weight", expected["fc.weight"]).shape[::-1]))
+        if place := fine_tuned.fit_head(module, state, head_key.rpartition(".")[0]):
+            raise fine_tuned.card_to_start_from(path, name, state, place, preset)
     load_strictly(module, state, path, name)
-    return module.eval()
+    return module.eval(), preset
 
 
 def _make_first_layer_grey(module: nn.Module) -> None:

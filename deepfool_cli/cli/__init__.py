@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from .. import __version__
-from ..errors import DeepFoolError
+from ..errors import AdviceError, DeepFoolError
 from ..run import signals
 from .attack import attack
 from .evaluate import evaluate
@@ -64,5 +64,6 @@ def _run() -> int:
     except (click.ClickException, DeepFoolError) as error:
         message = error.format_message() if isinstance(error, click.ClickException) else str(error)
         if message and not signals.received:
-            click.echo(f"deepfool: {one_line(message)}", err=True)
+            lines = message.split("\n") if isinstance(error, AdviceError) else [message]
+            click.echo("deepfool: " + "\n".join(map(one_line, lines)), err=True)
         return error.exit_code

@@ -1,21 +1,14 @@
 """deepfool attack"""
 
-import logging
-import os
-import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from ..errors import DeepFoolError, UsageError
+from ..errors import UsageError
 from ..settings import DEFAULT_OVERSHOOT, DEFAULT_QUALITY, Format, Method, Norm, Settings, Size
 from .options import FILE, FILES, FIRST, RUNNING, SEARCH, Command, choice, option, running
-from .streams import Console, console
-
-if TYPE_CHECKING:
-    from ..run.job import Job
-
-log = logging.getLogger(__name__)
+from .streams import console
 
 
 def count_or_all(text: str) -> int | str:
@@ -23,7 +16,15 @@ def count_or_all(text: str) -> int | str:
 
 
 @click.command(cls=Command, epilog="Each option can also come from a variable: DEEPFOOL_MAX_ITER=20 is --max-iter 20.")
-@option(FIRST, "-o", "--output", required=True, type=FILE, metavar="OUT", help="Output folder, or - for one image.")
+@option(
+    FIRST,
+    "-o",
+    "--output",
+    required=True,
+    type=FILE,
+    metavar="OUT",
+    help="Output folder; for one image, FILE.png, FILE.jpg or -.",
+)
 @running
 @option(FIRST, "--target", metavar="CLASS", help="Reach this class, by index or name.")
 @option(SEARCH, "--norm", type=choice(Norm), default=Settings.norm, help="The norm to minimise.")
@@ -32,6 +33,8 @@ def count_or_all(text: str) -> int | str:
 @option(SEARCH, "--candidates", type=count_or_all, default="10", metavar="K|all", help="Rivals come from the top K.")
 @option(SEARCH, "--overshoot", type=float, help=f"How far past the boundary to aim.  [default: {DEFAULT_OVERSHOOT}]")
 @option(SEARCH, "--max-iter", type=int, default=Settings.max_iter, help="Most steps to reach the boundary.")
+@option(SEARCH, "--margin", type=float, metavar="LOGITS", help="The new class must lead by this much.  [default: 0]")
+@option(FILES, "--figure", type=FILE, metavar="FILE", help="For one image: source, result and change side by side.")
 @option(FILES, "--size", type=choice(Size), help="The whole picture, or the model's crop.  [default: original]")
 @option(FILES, "--format", type=choice(Format), default=Settings.format, help="npy is unrounded; implies --size model.")
 @option(FILES, "--quality", type=int, help=f"JPEG quality.  [default: {DEFAULT_QUALITY}]")
@@ -39,43 +42,25 @@ def count_or_all(text: str) -> int | str:
 def attack(output: str, **options: Any) -> int:
     """Perturb images until they fool the model.
 
-    INPUT is files and folders, or - for one image on stdin. Writes the images, results.csv and run.json to
-    OUT. Running the same command again does only what is left.
+    INPUT is image files, folders and data sets (npz, npy, parquet, zip, tar), or - for one image on stdin.
+    Writes the images, results.csv and run.json to OUT. Running the same command again does only what is left.
     """
     from .rows import RowPrinter, log_summary
     from .running import find_inputs, make_job
+    from .single import attack_one, format_for, is_single
 
+    if single := is_single(output):
+        given = click.get_current_context().get_parameter_source("format") is ParameterSource.COMMANDLINE
+        options["format"] = format_for(output, options["format"] if given else None) or options["format"]
+    elif options["figure"]:
+        raise UsageError("--figure is for one image, so give -o FILE.png")
     settings = Settings.from_options(**{name: options.get(name) for name in Settings.__dataclass_fields__})
     with console(options["quiet"], options["verbose"]) as out:
         job = make_job(settings, options, out)
-        if output == "-":
-            return _filter(job, options["inputs"], options, out)
+        if single:
+            return attack_one(job, output, options, out)
         found = find_inputs(options, output)
         job.run(found.inputs, found.streaming, output, RowPrinter(out, options["style"], options["null"], output))
         out.end_progress()
         log_summary(job.summary, job.shard, found.search.passed_over, output)
         return 1 if job.summary.statuses["error"] else 0
-
-
-def _filter(job: "Job", inputs: tuple[str, ...], options: dict[str, Any], out: Console) -> int:
-    from ..run.task import Task
-    from .rows import describe
-
-    if len(inputs) != 1 or not (inputs[0] == "-" or os.path.isfile(inputs[0])):
-        raise UsageError("-o - writes one image, so give one file, or - for stdin")
-    for name, flag in (
-        ("files_from", "--files-from"),
-        ("style", "--print"),
-        ("labels", "--labels"),
-        ("shard", "--shard"),
-    ):
-        if options[name]:
-            raise UsageError(f"{flag} needs an output folder, not -o -")
-    if out.stdout_is_terminal:
-        raise UsageError("will not write an image to a terminal; redirect stdout to a file or a pipe")
-    _, row, data = job.filter(Task(inputs[0], data=sys.stdin.buffer.read() if inputs[0] == "-" else None))
-    if data is None:
-        raise DeepFoolError(f"no image written: {row['message']}")
-    out.write(data)
-    log.info("%s", describe(row))
-    return 0

@@ -1,6 +1,7 @@
 """The options that several commands share, and help that shows them under headings."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar, get_args
 
@@ -55,6 +56,20 @@ def choice(kind: Any) -> click.Choice[str]:
     return click.Choice(get_args(kind), case_sensitive=False)
 
 
+def size(text: str) -> int | list[int]:
+    sides = re.split(r"\s*[x×,]\s*", text.strip().lower())
+    if len(sides) > 2 or not all(map(str.isdecimal, sides)):
+        raise ValueError(f"{text!r} is not a size such as 256 or 224x224")
+    return int(sides[0]) if len(sides) == 1 else list(map(int, sides))
+
+
+def numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in re.split(r"[\s,;]+", text.strip("[]() "))]
+    except ValueError:
+        raise ValueError(f"{text!r} is not a list such as 0.485,0.456,0.406") from None
+
+
 def radius(text: str) -> tuple[str | None, float]:
     """The norm, if it has a prefix, and the value."""
     prefix, _, number = text.lower().strip().rpartition(":")
@@ -73,13 +88,23 @@ quiet = option(RUNNING, "-q", "--quiet", is_flag=True, help="Print nothing unles
 running = together(
     click.argument("inputs", nargs=-1, type=FILE, metavar="INPUT..."),
     option(
-        FIRST, "-m", "--model", default="resnet18", metavar="MODEL", help="NAME, NAME:WEIGHTS, timm:NAME or CARD.toml."
+        FIRST,
+        "-m",
+        "--model",
+        default="resnet18",
+        metavar="MODEL",
+        help="NAME[:WEIGHTS], timm:NAME, hf:NAME, a saved model, or CARD.toml.",
     ),
     option(FIRST, "--weights", type=FILE, metavar="FILE", help="Your own checkpoint for that architecture."),
     option(
         FIRST, "--labels", type=FILE, metavar="folders|FILE", help="True labels: folder names, or a path,label table."
     ),
     option(MODEL, "--classes", type=FILE, metavar="FILE|folders|indices", help="Its class names, in order."),
+    option(MODEL, "--resize", type=size, metavar="N|HxW", help="The short side, or both sides, that it resizes to."),
+    option(MODEL, "--crop", type=size, metavar="N|HxW", help="Its central crop after that."),
+    option(MODEL, "--mean", type=numbers, metavar="A,B,C", help="Its normalisation, for pixels in [0, 1] ..."),
+    option(MODEL, "--std", type=numbers, metavar="A,B,C", help="... with one value a channel, or one for all."),
+    option(FILES, "--limit", type=click.IntRange(1), metavar="N", help="An even sample of N inputs, always the same."),
     option(FILES, "--white-level", type=int, metavar="N", help="The value of white in files of more than 8 bits."),
     option(RUNNING, "--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]"),
     option(RUNNING, "--batch-size", type=click.IntRange(1), metavar="N", help="[default: chosen for the machine]"),

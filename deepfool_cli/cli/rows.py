@@ -7,6 +7,7 @@ from collections import Counter
 
 from ..errors import some_of
 from ..report.evidence import suspicion
+from ..report.words import percent, size
 from ..results import RESULTS, STATUSES, Row, csv_header, csv_line
 from ..run.inputs import Shard
 from ..run.job import Summary
@@ -14,11 +15,14 @@ from .streams import Console
 
 log = logging.getLogger(__name__)
 
+HANDFUL = 8  # so few inputs always get a line each
+
 
 def describe(row: Row) -> str:
     if row["status"] != "fooled":
         return f"{row['input']}: {row['message']}"
-    return f"{row['input']}: {row['clean_name']} -> {row['adv_name']}, l2 {row['l2']:.4g}, steps {row['iterations']}"
+    before, after = (f"{row[f'{when}_name']} ({percent(row[f'{when}_prob'])})" for when in ("clean", "adv"))
+    return f"{row['input']}: {before} -> {after}, L2 {row['l2']:.4g}, L∞ {size('inf', row['linf'])}"
 
 
 class RowPrinter:
@@ -29,6 +33,7 @@ class RowPrinter:
         self._path_end = "\0" if null else "\n"
 
     def start(self, total: int | None) -> None:
+        self._level = logging.INFO if total and total <= HANDFUL else logging.DEBUG
         if self._style == "csv":
             self._out.write(csv_header())
         if total != 0:
@@ -36,7 +41,7 @@ class RowPrinter:
 
     def row(self, row: Row) -> None:
         self._out.advance()
-        log.log(logging.WARNING if row["status"] == "error" else logging.DEBUG, "%s", describe(row))
+        log.log(logging.WARNING if row["status"] == "error" else self._level, "%s", describe(row))
         path = row["output"] and os.path.join(self._folder, row["output"])
         if self._style == "csv":
             self._out.write(csv_line(row | {"output": path}))

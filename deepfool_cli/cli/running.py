@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import click
 from click.core import ParameterSource
 
-from ..classifier.card import is_card
+from ..classifier.card import PREPROCESSING_OPTIONS, runs_code
 from ..errors import UsageError, reason
 from ..images.find import Search
 from ..machine import launch
@@ -28,11 +28,20 @@ class Found(NamedTuple):
 
 def make_job(settings: Settings, options: dict[str, Any], out: Console) -> Job:
     source = click.get_current_context().get_parameter_source("model")
-    if is_card(options["model"]) and source is not ParameterSource.COMMANDLINE:
-        raise UsageError("a model card can run code, so it must be given with --model, not by DEEPFOOL_MODEL")
-    request = Request(settings, *(options[name] for name in ("model", "weights", "classes", "labels")))
+    if runs_code(options["model"]) and source is not ParameterSource.COMMANDLINE:
+        raise UsageError("a model card or file can run code, so it must be given with --model, not by DEEPFOOL_MODEL")
+    preprocessing = {name: options[name] for name in PREPROCESSING_OPTIONS}
+    request = Request(
+        settings, options["model"], options["weights"], options["classes"], options["labels"], preprocessing
+    )
     return Job(
-        request, options["device"], options["batch_size"], shard_of(options), options["overwrite"], out.shows_progress
+        request,
+        options["device"],
+        options["batch_size"],
+        shard_of(options),
+        options["overwrite"],
+        out.shows_progress,
+        limit=options["limit"],
     )
 
 

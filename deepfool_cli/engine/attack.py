@@ -29,12 +29,13 @@ class Attack:
         device: torch.device,
         batch_size: int | None,
         image_count: int | None,
+        tuned: bool = True,
     ) -> None:
         self.settings = settings
         self.target = None if settings.target is None else classifier.classes.find(settings.target)
         with true_float32(device):
             try:
-                self.network = Network(classifier, device, exact_gradients=settings.method == "paper")
+                self.network = Network(classifier, device, exact_gradients=settings.method == "paper", tuned=tuned)
             except RuntimeError as error:
                 hint = "; try --device cpu" * (device.type != "cpu")
                 raise UsageError(f"cannot take the model's gradient on {device}: {reason(error)}{hint}") from error

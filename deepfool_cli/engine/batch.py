@@ -32,6 +32,7 @@ class Clean(Rows):
     activations: Tensor  # [N, layers, units]: see `Probe`
     pixel_subsets: PixelSubsets | None  # None where every file holds exactly the model's input
     resized: Tensor  # the model sees the file through a resize
+    has_tensor_route: Tensor  # and the file must also fool it when torchvision loads it as a tensor
     top_class: Tensor
     probability: Tensor
     tolerance: Tensor  # the logits by which a class must win, for another machine's float32 to agree

@@ -16,6 +16,8 @@ from .norms import NORMS
 from .rows import pick, where_true
 from .step_size import NO_CAP
 
+OUT_OF_THE_RACE = 1e3  # logits
+
 
 @dataclass(frozen=True)
 class Judge:
@@ -31,17 +33,18 @@ class Judge:
         subsets = None
         if self.settings.size == "original" or self.settings.method == EVALUATE:
             subsets = PixelSubsets.of([source.pixel_subset for source in sources], x.device)
-        resized = no.new_tensor([bool(source.canvas and source.canvas.resizes) for source in sources])
-        clean = Clean(
-            sources, x, activations, subsets, resized, top_class, _confidence(logits), self.network.tolerance(logits)
-        )
+        canvases = [source.canvas for source in sources]
+        resized = no.new_tensor([bool(canvas and canvas.resizes) for canvas in canvases])
+        two_routes = no.new_tensor([bool(canvas and canvas.has_tensor_route) for canvas in canvases])
+        tolerance = self.network.tolerance(logits)
+        clean = Clean(sources, x, activations, subsets, resized, two_routes, top_class, _confidence(logits), tolerance)
 
-        classes = self._rival_classes(top_class, logits)
+        classes = self._rival_classes(sources, top_class, logits)
         leader, gaps = self._gaps(top_class, classes, logits, zero)
         labels = count.new_tensor([-1 if source.label is None else source.label for source in sources])
         fault = _note(count, ~logits.isfinite().all(1), Fault.BAD_LOGITS)
         fault = _note(fault, (labels >= 0) & (labels != top_class), Fault.WRONG_LABEL)
-        fault = fault if self.target is None else _note(fault, top_class == self.target, Fault.ALREADY_TARGET)
+        fault = fault if self.target is None else _note(fault, top_class == classes[:, 0], Fault.ALREADY_TARGET)
 
         point = Point(torch.zeros_like(x), zero + NO_CAP, x, [None] * len(x), zero, zero, no, no)
         return Batch(
@@ -60,12 +63,12 @@ class Judge:
         fault = _note(
             _note(batch.verdict.fault, stuck, Fault.BAD_GRADIENT), ~logits.isfinite().all(1), Fault.BAD_LOGITS
         )
-        lead, (first, second) = self._lead(clean.top_class, logits), logits.topk(2).values.T
+        lead, (first, second) = self._lead(batch, logits), logits.topk(2).values.T
         fooled = (lead.minimum(first - second) > clean.tolerance) & (fault == Fault.NONE)
         route_gap = batch.verdict.tensor_route_gap
 
         improved = fooled & point.writable & NORMS[self.settings.norm].smaller(point, best.point)
-        if self.settings.on_grid and len(rows := where_true(improved & clean.resized)):
+        if len(rows := where_true(improved & clean.has_tensor_route)):
             tensor_lead = self._lead_by_tensor_route(batch[rows])
             fooled = fooled.index_put((rows,), tensor_lead > clean.tolerance[rows])
             route_gap = route_gap.index_put((rows,), (lead[rows] - tensor_lead).nan_to_num(0).clamp_min(0))
@@ -83,9 +86,9 @@ class Judge:
         found = distance(batch.clean, batch.best.point, NORMS[self.settings.norm])
         return failed | (batch.best.found & (found <= self.settings.radii[0]))
 
-    def _rival_classes(self, top_class: Tensor, logits: Tensor) -> Tensor:
+    def _rival_classes(self, sources: list[Source], top_class: Tensor, logits: Tensor) -> Tensor:
         if self.target is not None:
-            return torch.full_like(top_class[:, None], self.target)
+            return top_class.new_tensor([[self.target if s.target is None else s.target] for s in sources])
         classes, candidates = self.network.class_count, self.settings.candidates
         return _without(logits, top_class).topk(min(classes, classes if candidates == "all" else candidates) - 1)[1]
 
@@ -97,23 +100,30 @@ class Judge:
         return torch.stack([(head[rival] - head[top_class]).norm(dim=1) for rival in rivals.T], 1)
 
     def _gaps(self, top_class: Tensor, rivals: Tensor, logits: Tensor, route_gap: Tensor) -> tuple[Tensor, Tensor]:
-        """The class to beat, and how far each rival is behind it. A target must beat whichever class leads."""
-        leader = top_class if self.target is None else _without(logits, rivals[:, 0]).argmax(1)
-        return leader, (pick(logits, leader) + route_gap)[:, None] - logits.gather(1, rivals)
+        """The class to beat, and how far each rival is behind it."""
+        scores, ahead = logits.gather(1, rivals), (route_gap + self.settings.margin)[:, None]
+        if self.target is None and not self.settings.margin:
+            return top_class, pick(logits, top_class)[:, None] + ahead - scores
+        # A target, or a class that must lead by a margin, has to beat whichever other class is highest.
+        front = scores.argmax(1, keepdim=True)
+        leader = logits.scatter(1, rivals.gather(1, front), -torch.inf).argmax(1)
+        gaps = pick(logits, leader)[:, None] + ahead - scores
+        has_won = (scores.amax(1) > pick(logits, top_class))[:, None]  # the other rivals are then out of the race
+        return leader, torch.where(has_won, (gaps + OUT_OF_THE_RACE).scatter(1, front, gaps.gather(1, front)), gaps)
 
-    def _lead(self, top_class: Tensor, logits: Tensor) -> Tensor:
-        """How far past the boundary the logits are."""
-        if self.target is None:
-            return _without(logits, top_class).amax(1) - pick(logits, top_class)
-        target = torch.full_like(top_class, self.target)
-        return pick(logits, target) - _without(logits, target).amax(1)
+    def _lead(self, batch: Batch, logits: Tensor) -> Tensor:
+        """How far past the boundary, and any margin, the logits are."""
+        if self.target is None and not self.settings.margin:
+            return _without(logits, batch.clean.top_class).amax(1) - pick(logits, batch.clean.top_class)
+        new = _without(logits, batch.clean.top_class).argmax(1) if self.target is None else batch.rivals.classes[:, 0]
+        return pick(logits, new) - _without(logits, new).amax(1) - self.settings.margin
 
     @torch.no_grad()
     def _lead_by_tensor_route(self, batch: Batch) -> Tensor:
         """A resized file must also fool the model when it is loaded as a tensor rather than by Pillow."""
         files = zip(batch.clean.sources, batch.point.renderings, strict=True)
         views = torch.stack(list(self.spread(lambda file: file[0].canvas.tensor_view(file[1].pixels), files)))
-        return self._lead(batch.clean.top_class, self.network(views.to(self.network.device)))
+        return self._lead(batch, self.network(views.to(self.network.device)))
 
 
 def _note(faults: Tensor, happened: Tensor, fault: Fault) -> Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pi_heif
@@ -70,7 +71,7 @@ def file_bytes(path: str) -> bytes:
         return Path(path).read_bytes()
 
 
-def open_image(source: str | bytes) -> Image.Image:
+def open_image(source: str | bytes | IO[bytes]) -> Image.Image:
     """Read only the header of a path or of a file's bytes, and refuse a picture past the limits."""
     with _as_image_error():
         if isinstance(source, str):
@@ -85,6 +86,13 @@ def open_image(source: str | bytes) -> Image.Image:
         image.close()
         raise
     return image
+
+
+def pixel_count(source: str | bytes) -> int:
+    """From the header, or 0 if that cannot be read."""
+    with suppress(ImageError), open_image(source) as image:
+        return image.width * image.height
+    return 0
 
 
 def check_limits(width: int, height: int) -> None:

@@ -50,7 +50,7 @@ class Search:
             yield folder
             return
         for entry in entries:
-            if _is_hidden(entry.name):
+            if is_hidden(entry.name):
                 continue
             # is_dir() raises on a link that leads to itself; os.path answers False.
             if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
@@ -70,14 +70,14 @@ def has_image_extension(name: str) -> bool:
     return name[name.rfind(".") :].lower() in EXTENSIONS
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
 def _comes_anyway(link: str, root: str) -> bool:
     """Whether the walk reaches the link's folder by its real name, which stays the same when the link moves."""
     target = os.path.join(os.path.realpath(link), "")
-    return target.startswith(root) and not any(map(_is_hidden, target.removeprefix(root).split(os.sep)))
+    return target.startswith(root) and not any(map(is_hidden, target.removeprefix(root).split(os.sep)))
 
 
 def _starts_like_an_image(path: str) -> bool:

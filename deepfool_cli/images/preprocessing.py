@@ -1,13 +1,24 @@
-"""A model's resize, crop and normalisation, as plain data. Follows torchvision to the pixel."""
+"""A model's resize, crop and normalisation, as plain data. By default it follows torchvision to the pixel."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
+from numpy.typing import NDArray
 from PIL import Image
 
-from ..errors import UsageError
+from ..errors import ImageError, UsageError
 from .decode import Pixels, to_pillow, to_pixels
 
+if TYPE_CHECKING:
+    from ..classifier.own_preprocessing import OwnView
+
+# Where a crop starts in a side that is longer, as torchvision, transformers and hand-written code have it.
+CENTRINGS: dict[str, Callable[[int, int], int]] = {
+    "round": lambda side, crop: round((side - crop) / 2),
+    "floor": lambda side, crop: (side - crop) // 2,
+    "halves": lambda side, crop: side // 2 - crop // 2,
+}
 INTERPOLATIONS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 MOST_STD = 4  # a larger one can only be meant for pixels from 0 to 255
 
@@ -19,9 +30,17 @@ class Preprocessing:
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    # Someone else's function, which then decides what the model sees. The rest only says roughly what it does.
+    preprocess: str | None = None
+    own_view: "OwnView | None" = field(default=None, compare=False)
+    fits_long_side: bool = False
+    rounds_sides: bool = False
+    centring: str = "round"
+    antialias: bool = True
 
     def __post_init__(self) -> None:
-        if not all(abs(mean) <= 1 for mean in self.mean) or not all(0 < std <= MOST_STD for std in self.std):
+        fits = all(abs(mean) <= 1 for mean in self.mean) and all(0 < std <= MOST_STD for std in self.std)
+        if not fits and not self.preprocess:
             raise UsageError(
                 f"mean {list(self.mean)} and std {list(self.std)} do not fit pixels in [0, 1]. For a model that takes "
                 "0 to 255, divide both by 255 (no std becomes 0.003921569); for BGR, reverse them and begin its "
@@ -33,6 +52,10 @@ class Preprocessing:
         values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
         return cls(**values)
 
+    def as_json(self) -> dict[str, Any]:
+        fields = asdict(replace(self, own_view=None))
+        return {name: value for name, value in fields.items() if value != getattr(Preprocessing, name, ())}
+
     @property
     def channels(self) -> int:
         return len(self.mean)
@@ -40,19 +63,26 @@ class Preprocessing:
     def resized(self, height: int, width: int) -> tuple[int, int]:
         if not isinstance(self.resize, int):
             return self.resize
-        long_side = int(self.resize * max(height, width) / min(height, width))
-        return (long_side, self.resize) if width <= height else (self.resize, long_side)
+        fitted = max(height, width) if self.fits_long_side else min(height, width)
+        whole: Callable[[float], int] = round if self.rounds_sides else int
+        return max(1, whole(self.resize * height / fitted)), max(1, whole(self.resize * width / fitted))
 
     def window(self, height: int, width: int) -> tuple[slice, slice]:
         """The crop's rows and columns in the resized picture. Where they reach outside it, the crop is black."""
         top, left = (
-            round((side - crop) / 2) if side >= crop else -((crop - side) // 2)
+            CENTRINGS[self.centring](side, crop) if side >= crop else -((crop - side) // 2)
             for side, crop in zip(self.resized(height, width), self.crop, strict=True)
         )
         return slice(top, top + self.crop[0]), slice(left, left + self.crop[1])
 
-    def view(self, pixels: Pixels) -> Pixels:
-        """What the model sees of a picture that Pillow opened."""
+    def view(self, pixels: Pixels) -> NDArray[Any]:
+        """What the model sees of a picture that Pillow opened, in grey levels."""
+        if self.own_view:
+            if (seen := self.own_view(pixels)).shape[:2] != self.crop:
+                raise ImageError(
+                    f"preprocess gives it {seen.shape[0]} x {seen.shape[1]} pixels, and others another size"
+                )
+            return seen
         height, width = pixels.shape[:2]
         rows, columns = self.window(height, width)
         resized = to_pillow(pixels).resize(self.resized(height, width)[::-1], INTERPOLATIONS[self.interpolation])

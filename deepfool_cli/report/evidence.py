@@ -28,6 +28,8 @@ def objections(run: StoredRun) -> list[str]:
         )
     if run.settings.format == "jpeg":
         found.append("the distances of JPEG files are mostly compression noise")
+    if run.settings.margin:
+        found.append("an attack with a margin goes well past the boundary")
     if run.settings.target is not None:
         found.append("a targeted attack misses every nearer class")
     return found

@@ -11,12 +11,14 @@ from typing import Any
 
 import jinja2
 
+from .. import datasets
+from ..images.decode import pixel_count
 from ..machine import cores
-from ..results import StoredRun, printable
+from ..results import Row, StoredRun, printable
 from .evidence import distance
 from .matching import common_folder, names
 from .metrics import class_names
-from .pictures import pictures, pixel_count
+from .pictures import Pictures, pictures, source_file
 
 # These keep the page under 10 MB, and quick to build, however large the runs are.
 PAGE_BYTES = 9_300_000
@@ -44,9 +46,15 @@ def gallery(runs: Sequence[StoredRun]) -> dict[str, Any]:
 
     urls: dict[bytes, int] = {}  # runs with the same preprocessing share a source
     with ThreadPoolExecutor(min(cores(), 4)) as pool:
-        drawn = pool.map(
-            lambda image: [pictures(run, run.rows[image]) for run in runs], chosen := _to_picture(runs, list(listed))
-        )
+        chosen = _to_picture(runs, list(listed))
+        # A data set can only be read forwards, so its members are fetched first, in order.
+        paths = (run.rows[image]["input"] for run in runs for image in sorted(chosen))
+        members = {path: source_file(path) for path in dict.fromkeys(paths) if datasets.split(path)}
+
+        def draw(run: StoredRun, row: Row) -> Pictures:
+            return pictures(run, row, members.get(row["input"]) or source_file(row["input"]))
+
+        drawn = pool.map(lambda image: [draw(run, run.rows[image]) for run in runs], chosen)
         for image, in_each_run in zip(chosen, drawn, strict=True):
             files = {item for found in in_each_run for item in found if isinstance(item, bytes)} - urls.keys()
             if (room := room - sum(150 + len(file) * 4 // 3 for file in files)) < 0:
@@ -92,5 +100,5 @@ def _by_interest(runs: Sequence[StoredRun]) -> Iterator[int]:
 def _to_picture(runs: Sequence[StoredRun], images: list[int]) -> list[int]:
     readable = [image for image in images if any(run.rows[image]["status"] != "error" for run in runs)]
     chosen = readable[: PICTURED_ROWS // len(runs)]
-    totals = itertools.accumulate(len(runs) * pixel_count(runs[0].rows[image]) for image in chosen)
+    totals = itertools.accumulate(len(runs) * pixel_count(runs[0].rows[image]["input"]) for image in chosen)
     return [image for image, total in zip(chosen, totals, strict=True) if total <= PICTURED_PIXELS] or chosen[:1]

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import datasets
 from ..errors import ImageError
-from ..images.decode import file_bytes, open_image, read, to_pillow
+from ..images.decode import read, to_pillow
 from ..images.preprocessing import Preprocessing
 from ..results import Row, StoredRun, inside
 
@@ -31,22 +32,24 @@ class Pictures(NamedTuple):
     note: str = ""
 
 
-def pictures(run: StoredRun, row: Row) -> Pictures:
+def pictures(run: StoredRun, row: Row, data: bytes | None) -> Pictures:
+    """`data` is the source file, if it could be read."""
     preprocessing = Preprocessing.from_json(run.manifest["model"]["preprocessing"])
     source, output = None, _output(run, row, preprocessing)
-    note = "The source cannot be read."
+    note = "The source has changed since the run." if data else "The source cannot be read."
     with suppress(ImageError):
-        data = file_bytes(row["input"])
-        note = "The source has changed since the run."
-        if row["input_sha256"] in (None, hashlib.sha256(data).hexdigest()):
+        if data and row["input_sha256"] in (None, hashlib.sha256(data).hexdigest()):
             source = preprocessing.view(read(data, preprocessing.channels, run.settings.white_level).pixels)
     if source is None:
         return Pictures(output=None if output is None else _webp(output), note=note)
     if output is None:
         return Pictures(_webp(source), note="The output cannot be read." if row["output"] else "")
 
+    if preprocessing.preprocess and run.settings.size == "model":  # a report runs no code of the model's
+        return Pictures(_webp(source), output=_webp(output), note="The change needs the model's own preprocessing.")
     change = output.astype(np.float32) - source if output.shape == source.shape else np.zeros(1)
-    if not math.isclose(np.linalg.norm(change) / 255, row["l2_model"], rel_tol=0.01, abs_tol=1e-5):
+    as_recorded = math.isclose(np.linalg.norm(change) / 255, row["l2_model"], rel_tol=0.01, abs_tol=1e-5)
+    if not (as_recorded or (preprocessing.preprocess and change.ndim > 1)):
         return Pictures(output=_webp(output), note="The source or the output has changed since the run.")
     largest = float(np.abs(change).max())
     step = math.ceil(largest / 127) if run.settings.on_grid else largest / 127
@@ -60,10 +63,10 @@ def amplification(change: NDArray[Any]) -> float:
     return float(f"{127 / np.quantile(sizes, BRIGHT_SHARE):.2g}") if sizes.size else 1
 
 
-def pixel_count(row: Row) -> int:
-    with suppress(ImageError), open_image(row["input"]) as image:
-        return image.width * image.height
-    return 0
+def source_file(path: str) -> bytes | None:
+    with suppress(ImageError):
+        return datasets.content(path)
+    return None
 
 
 def _output(run: StoredRun, row: Row, preprocessing: Preprocessing) -> NDArray[Any] | None:

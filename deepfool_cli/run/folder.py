@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from .. import datasets
 from ..errors import ImageError, UsageError, WriteError, reason
 from ..files import write_whole
 from ..results import MANIFEST, RESULTS, Row, csv_header, is_run_folder, manifest_bytes, read_manifest, read_rows
@@ -160,7 +161,7 @@ class OutputFolder:
 
     def _outlasts_the_run(self, entry: Entry) -> bool:
         """A result does. An error, or work to do, goes with its file, and one for a folder goes with the run."""
-        if entry.status not in (None, "error") or (os.path.lexists(entry.input) and not os.path.isdir(entry.input)):
+        if entry.status not in (None, "error") or (datasets.exists(entry.input) and not os.path.isdir(entry.input)):
             return True
         self.outputs.delete(entry)
         return False

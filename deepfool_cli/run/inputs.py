@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import itertools
 import os
+import random
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +12,7 @@ from functools import lru_cache
 from typing import NamedTuple
 from unicodedata import normalize
 
+from .. import datasets
 from ..errors import UsageError
 from ..images.find import Search
 from ..results import is_run_folder
@@ -52,12 +55,14 @@ def new_search(output_folder: str) -> Search:
 def from_arguments(arguments: Sequence[str], output_folder: str, search: Search | None = None) -> Iterator[Input]:
     """Files and folders, named from the deepest folder that holds them all."""
     for argument in arguments:
-        if not os.path.lexists(argument):
+        if not (datasets.exists(argument) or datasets.file_of(argument)):
             raise UsageError(f"{argument} does not exist")
         if os.path.realpath(argument) == os.path.realpath(output_folder):
             raise UsageError(f"{argument} cannot be both an input and the output folder")
     paths = [_absolute(argument) for argument in arguments]
     folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]
+    if len(paths) == 1 and datasets.file_of(paths[0]):  # alone, a data set is mirrored as a folder is
+        folders = paths
     return _expand(paths, os.path.commonpath(folders) if folders else os.sep, search or new_search(output_folder))
 
 
@@ -92,8 +97,23 @@ def _absolute(path: str) -> str:
 def _expand(paths: Iterable[str], root: str, search: Search) -> Iterator[Input]:
     prefix = os.path.join(root, "")
     for path in paths:
-        for found in search.walk(path) if os.path.isdir(path) else [path]:
-            yield found, found.removeprefix(prefix).lstrip(os.sep)
+        if datasets.file_of(path):
+            dataset = datasets.open_dataset(path)
+            search.passed_over += dataset.passed_over
+            named = ((f"{path}#{member}", os.path.join(path, dataset.name(member))) for member in dataset.members)
+        else:
+            named = ((found, found) for found in (search.walk(path) if os.path.isdir(path) else [path]))
+        for found, name in named:
+            yield found, name.removeprefix(prefix).lstrip(os.sep)
+
+
+def even_sample(inputs: dict[str, str], count: int) -> dict[str, str]:
+    """One input from each of `count` equal stretches, the same every time. Sorted classes so get their share."""
+    items, chance = list(inputs.items()), random.Random(0)
+    if count >= len(items):
+        return inputs
+    edges = [len(items) * index // count for index in range(count + 1)]
+    return dict(items[start + int(chance.random() * (stop - start))] for start, stop in itertools.pairwise(edges))
 
 
 def resolved(path: str) -> str:

@@ -1,5 +1,6 @@
 """Which inputs need work. An input is known by its relative path and its content, wherever it now lies."""
 
+import hashlib
 import itertools
 import os
 from collections import defaultdict
@@ -7,11 +8,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 
-from ..errors import UsageError
-from ..files import Stamp, file_sha256, file_stamp
+from .. import datasets
+from ..datasets.dataset import Label
+from ..errors import ImageError, UsageError
+from ..files import Stamp
 from .folder import OutputFolder
-from .inputs import Input, Shard, sharing_an_output
-from .labels import Labels
+from .inputs import Input, Shard, even_sample, sharing_an_output
+from .labels import Labels, TableLabels
 from .ledger import Entry
 from .task import Task
 
@@ -24,17 +27,19 @@ class Intake:
         inputs: Iterable[Input],
         streaming: bool,
         folder: OutputFolder,
-        labels: Labels | None,
+        labels: Labels,
         shard: Shard,
         suffix: str,
         overwrite: bool,
+        limit: int | None,
     ) -> None:
         self._folder, self._labels, self._shard, self._suffix = folder, labels, shard, suffix
         self._overwrite = overwrite
         inputs = ((path, name) for path, name in inputs if not folder.is_own_file(path))
-        self._given = {} if streaming else dict(inputs)
-        self.streaming = streaming
-        self.met: dict[str, tuple[Stamp | None, str | None]] = {}  # every input so far, with its stamp and label
+        self.streaming = streaming = streaming and not limit  # a sample needs the whole list
+        self.offered = {} if streaming else dict(inputs)
+        self._given = even_sample(self.offered, limit) if limit else self.offered
+        self.met: dict[str, tuple[Stamp | None, Label | None]] = {}  # every input so far, with its stamp and label
         self.already_done = self.unlabelled = 0
         self.is_listed = False
         self._rest = self._tasks(inputs if streaming else self._given.items())
@@ -51,17 +56,17 @@ class Intake:
     def wait_for_work(self) -> bool:
         """Whether there is any. Before --overwrite removes anything, an input must be seen to exist."""
         for task in itertools.chain(list(self.at_hand), self._arriving()):
-            if not self._overwrite or os.path.lexists(task.path):
+            if not self._overwrite or datasets.exists(task.path):
                 return True
         self.check()
-        if self._overwrite and not any(map(os.path.lexists, self.met)):
+        if self._overwrite and not any(map(datasets.exists, self.met)):
             raise UsageError(f"none of the inputs exists, such as {next(iter(self.met))}, so nothing was overwritten")
         return bool(self.at_hand)
 
     def check(self) -> None:
         if not self.met:
             raise UsageError("no images found")
-        if self._labels and self.unlabelled == len(self.met):
+        if self.unlabelled == len(self.met):
             raise UsageError(f"no path in {self._labels} matches an input, such as {next(iter(self.met))}")
 
     def stale(self) -> list[str]:
@@ -75,11 +80,11 @@ class Intake:
 
     def _tasks(self, inputs: Iterable[Input]) -> Iterator[Task]:
         for path, name in inputs:
-            label, ours = self._labels.of(path) if self._labels else None, self._shard.owns(path)
-            stamp = file_stamp(path) if ours else None
+            label, ours = self._labels.of(path), self._shard.owns(path)
+            stamp = datasets.stamp(path) if ours else None
             if self.met.get(path) == (stamp, label):  # a stream may name a file again, which matters if it has changed
                 continue
-            self.unlabelled += self._labels is not None and label is None and path not in self.met
+            self.unlabelled += isinstance(self._labels, TableLabels) and label is None and path not in self.met
             done = stamp and not self._overwrite and self._is_done(path, name, stamp, label)
             self.met[path] = stamp, label
             if done:
@@ -88,7 +93,7 @@ class Intake:
                 yield Task(path, name, self._suffix, name in self._clashing, label, stamp)
         self.is_listed = True
 
-    def _is_done(self, path: str, name: str, stamp: Stamp, label: str | None) -> bool:
+    def _is_done(self, path: str, name: str, stamp: Stamp, label: Label | None) -> bool:
         entry = self._folder.entries.get(path) if self._has_row(path) else self._moved(path, name, stamp)
         if entry is None or entry.status == "error":
             return False
@@ -111,7 +116,7 @@ class Intake:
             return None
         for entry in (*by_content.get(_sha256(path), ()), *by_content.get(tuple(stamp), ())):
             free = entry.input in self._folder.entries and entry.input not in self.met
-            if free and (entry.name == name or not os.path.lexists(entry.input)):
+            if free and (entry.name == name or not datasets.exists(entry.input)):
                 return entry
         return None
 
@@ -120,7 +125,7 @@ class Intake:
         """Results whose inputs this run was not given, by file name and then content. Format 1 kept only stamps."""
         found: dict[str, dict[object, list[Entry]]] = defaultdict(lambda: defaultdict(list))
         for path, entry in self._folder.entries.copy().items():
-            if path not in self._given and entry.status not in (None, "error"):
+            if path not in self.offered and entry.status not in (None, "error"):
                 found[os.path.basename(path)][entry.sha256 or tuple(entry.stamp or ())].append(entry)
         return found
 
@@ -133,7 +138,7 @@ class Intake:
 
     def _changed(self) -> Iterator[str]:
         for path, entry in self._folder.entries.copy().items():
-            exists = entry.status and self._shard.owns(path) and (stamp := file_stamp(path))[0] is not None
+            exists = entry.status and self._shard.owns(path) and (stamp := datasets.stamp(path))[0] is not None
             if exists and not (_is_same(entry, path, stamp) and self._folder.outputs.is_whole(entry)):
                 yield path
 
@@ -143,6 +148,6 @@ def _is_same(entry: Entry, path: str, stamp: Stamp) -> bool:
 
 
 def _sha256(path: str) -> str | None:
-    with suppress(OSError):
-        return file_sha256(path) if os.path.isfile(path) else None
+    with suppress(ImageError):
+        return hashlib.sha256(datasets.content(path)).hexdigest()
     return None

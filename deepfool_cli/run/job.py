@@ -22,6 +22,7 @@ from .signals import uninterrupted
 from .task import Task
 
 if TYPE_CHECKING:
+    from ..images.preprocessing import Preprocessing
     from .pipeline import Finished, Pipeline
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,7 @@ class Job:
     overwrite: bool = False
     show_downloads: bool = False
     keeps_images: bool = True  # otherwise their files are empty
+    limit: int | None = None
     summary: Summary = field(default_factory=Summary)
 
     def run(self, inputs: Iterable[Input], streaming: bool, output: str, listener: Listener) -> None:
@@ -76,19 +78,19 @@ class Job:
         labels, suffix = labels_from(self.request.labels), SUFFIXES[self.request.settings.format]
         with OutputFolder(output, self.shard) as folder:
             stored = self._run_to_resume(folder)
-            intake = Intake(inputs, streaming, folder, labels, self.shard, suffix, self.overwrite)
+            intake = Intake(inputs, streaming, folder, labels, self.shard, suffix, self.overwrite, self.limit)
             loaded = self._load_if_needed(stored, intake, labels, output)
             self._begin(folder, loaded.manifest if loaded else stored, intake)
             self._work(loaded, intake, folder, listener)
             self._finish(folder, intake)
 
-    def filter(self, task: Task) -> "Finished":
+    def filter(self, task: Task) -> tuple["Finished", "Preprocessing"]:
         """Attack one image, with no output folder."""
         loaded = self._load(None, None, None, count=1)
         self._announce(loaded.manifest)
         with loaded.pipeline as pipeline:
             (finished,) = filter(None, pipeline.run([task]))
-        return finished
+        return finished, pipeline.classifier.preprocessing
 
     def _run_to_resume(self, folder: OutputFolder) -> dict[str, Any]:
         stored = folder.manifest(self.overwrite)
@@ -125,8 +127,9 @@ class Job:
 
             device = choose_device(self.device)
             classifier = load(card, self.show_downloads)
-            met = {path: label for path, (_, label) in intake.met.items()} if intake else {}
-            classifier = with_classes_named(classifier, self.request, stored, labels, met, streaming=count is None)
+            if intake and labels:
+                inputs = {path: labels.of(path) for path in intake.offered or intake.met}
+                classifier = with_classes_named(classifier, self.request, stored, labels, inputs, intake.streaming)
             manifest = make_manifest(self.request, card, classifier, str(device))
             attack = Attack(classifier, self.request.settings, device, self.batch_size, count)
         return _Loaded(Pipeline(attack, classifier, count is None, self.keeps_images), manifest)

@@ -7,8 +7,10 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
+from .. import datasets
 from ..classifier.classes import comparable
 from ..classifier.names import read_text
+from ..datasets.dataset import Label
 from ..errors import UsageError, reason, some_of
 from ..images.find import has_image_extension
 from .inputs import folded, resolved
@@ -19,9 +21,20 @@ PATH_HEADINGS = "path file filename filepath image imagepath imagename imagefile
 LABEL_HEADINGS = "label labels truelabel class classname classid labelid category target breed species".split()  # noqa: SIM905
 
 
+class OwnLabels:
+    """Those that a data set holds."""
+
+    def of(self, path: str) -> Label | None:
+        member = datasets.split(path)
+        return datasets.open_dataset(member[0]).members.get(member[1]) if member else None
+
+    def listed(self) -> set[str]:
+        return set()
+
+
 class FolderLabels:
     def of(self, path: str) -> str | None:
-        return os.path.basename(os.path.dirname(path))
+        return os.path.basename(os.path.dirname(datasets.as_file_path(path)))
 
     def listed(self) -> set[str]:
         return set()
@@ -59,7 +72,8 @@ class TableLabels:
 
     def of(self, path: str) -> str | None:
         lines = self._exact.get(resolved(path)) or self._by_ending(path, path)
-        lines = lines or self._by_ending(path, os.path.splitext(path)[0])
+        for spelling in (file := datasets.as_file_path(path), os.path.splitext(file)[0]):
+            lines = lines or self._by_ending(path, spelling)
         if other := next((line for line in lines if comparable(line.label) != comparable(lines[0].label)), None):
             raise UsageError(f"{self._table}: lines {lines[0].number} and {other.number} give {path} two labels")
         return lines[0].label if lines else None
@@ -77,11 +91,11 @@ class TableLabels:
         return []
 
 
-Labels = FolderLabels | TableLabels
+Labels = OwnLabels | FolderLabels | TableLabels
 
 
-def labels_from(option: str | None) -> Labels | None:
-    return None if option is None else FolderLabels() if option == "folders" else TableLabels(option)
+def labels_from(option: str | None) -> Labels:
+    return OwnLabels() if option is None else FolderLabels() if option == "folders" else TableLabels(option)
 
 
 def _read_table(table: str) -> list[_Line]:
@@ -144,7 +158,7 @@ def _find_columns(rows: Rows) -> _Reading:
         if paths and labels:
             return _Reading([row for row in rows[index + 1 :] if row[1] != cells], (paths[0], labels[0]))
         filled = [column for column, cell in enumerate(cells) if cell]
-        paths = [column for column in filled if has_image_extension(cells[column])]
+        paths = [column for column in filled if has_image_extension(cells[column]) or datasets.split(cells[column])]
         if len(filled) == 2 and len(paths) == 1:
             label = sum(filled) - paths[0]
             is_headed = [column for column, cell in enumerate(above) if cell] == filled

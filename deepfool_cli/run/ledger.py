@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ..datasets.dataset import Label
 from ..files import Stamp, file_stamp
 from ..results import COLUMNS, Row, csv_line, parse_line
 
@@ -20,7 +21,7 @@ class Entry(NamedTuple):
     name: str | None = None  # its place in the mirrored tree
     sha256: str | None = None  # of the input, when it was read ...
     stamp: Stamp | None = None  # ... with its size and time, which spare reading it again
-    label: str | None = None
+    label: Label | None = None
     output: str | None = None
     size: int = 0  # of the output, with its checksum: enough to tell it from a file that someone else put there
     checksum: int = 0
@@ -103,4 +104,4 @@ class Ledger:
 
 def _line(entry: Entry, moved_from: str | None = None) -> str:
     fields = entry._asdict() | {"moved_from": moved_from}
-    return json.dumps({name: value for name, value in fields.items() if value not in (None, "", 0)})
+    return json.dumps({name: value for name, value in fields.items() if value != Entry._field_defaults.get(name)})

@@ -3,11 +3,11 @@
 import json
 import os
 import platform
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .. import __version__
-from ..classifier.card import Card, classes_option, describe, is_card
+from ..classifier.card import PREPROCESSING_OPTIONS, Card, classes_option, describe, located
 from ..errors import UsageError
 from ..files import file_sha256, file_stamp
 from ..results import FORMAT_VERSION, settings_of
@@ -17,14 +17,18 @@ if TYPE_CHECKING:
     from ..classifier.model import Classifier
 
 # These say where to find the model. Two runs may spell them differently and still mean the same one.
-MODEL_OPTIONS = ("model", "weights", "classes")
+MODEL_OPTIONS = ("model", "weights", "classes", *PREPROCESSING_OPTIONS)
 MODEL_IDENTITY = {
     "weights_sha256": "weights",
     "code_sha256": "model code",
     "preprocessing": "preprocessing",
     "class_names": "class names",
 }
-FINGERPRINT_TOLERANCE = 1e-3  # of the largest logit; machines differ by a hundredth of this
+FINGERPRINTS = {
+    "fingerprint": "a model that gives other logits, so code or data that it uses has changed",
+    "preprocess_fingerprint": "a preprocess function that gives other pixels",
+}
+FINGERPRINT_TOLERANCE = 1e-3  # of the largest value; machines differ by a hundredth of this
 
 
 @dataclass(frozen=True)
@@ -36,26 +40,30 @@ class Request:
     weights: str | None = None
     classes: str | None = None
     labels: str | None = None
+    preprocessing: dict[str, Any] = field(default_factory=dict)  # a card's keys, from options
 
     def card(self) -> Card:
-        return describe(self.model, self.weights, self.classes)
+        return describe(self.model, self.weights, self.classes, self.preprocessing)
 
     def as_json(self) -> dict[str, Any]:
         def absolute(path: str | None) -> str | None:
             return path and os.path.abspath(path)
 
         return {
-            "model": absolute(self.model) if is_card(self.model) else self.model,
+            "model": located(self.model),
             "weights": absolute(self.weights),
             "classes": classes_option(self.classes),
             "labels": self.labels if self.labels == "folders" else absolute(self.labels),
+            **{option: self.preprocessing.get(option) for option in PREPROCESSING_OPTIONS},
             **asdict(self.settings),
         }
 
     def is_surely_the_model_of(self, manifest: dict[str, Any]) -> bool:
         """Whether the model can be vouched for without loading it, which would import torch."""
         asked, files = self.as_json(), manifest.get("model_files", {})
-        if manifest["model"].get("code_sha256") not in (None, manifest["model"].get("weights_file_sha256")):
+        model = manifest["model"]
+        own_preprocess = ":" in model["preprocessing"].get("preprocess", "")
+        if own_preprocess or model.get("code_sha256") not in (None, model.get("weights_file_sha256")):
             return False  # the user's code can read any file
         return all(asked[option] == manifest["settings"].get(option) for option in MODEL_OPTIONS) and all(
             file_stamp(path) == stamp for path, stamp in files.items()
@@ -64,6 +72,7 @@ class Request:
 
 def describe_model(classifier: "Classifier") -> dict[str, Any]:
     from ..classifier.model import weights_sha256
+    from ..classifier.own_preprocessing import fingerprint_of
 
     model = {
         "name": classifier.name,
@@ -72,7 +81,8 @@ def describe_model(classifier: "Classifier") -> dict[str, Any]:
         "weights_file_sha256": classifier.weights_file and file_sha256(classifier.weights_file),
         "code_sha256": classifier.code_file and file_sha256(classifier.code_file),
         "fingerprint": classifier.module.fingerprint,
-        "preprocessing": asdict(classifier.preprocessing),
+        "preprocess_fingerprint": fingerprint_of(classifier.preprocessing),
+        "preprocessing": classifier.preprocessing.as_json(),
         "class_names": classifier.class_names,
     }
     return json.loads(json.dumps(model))  # as it will read back, with lists for tuples
@@ -84,7 +94,7 @@ def make_manifest(request: Request, card: Card, classifier: "Classifier", device
     import torch
     import torchvision
 
-    files = (card.path, card.classes_file, classifier.weights_file, classifier.code_file)
+    files = (card.path, card.classes_file, classifier.weights_file, classifier.code_file, *classifier.other_files)
     libraries = {library.__name__: library.__version__ for library in (torch, torchvision, PIL, numpy)}
     return {
         "format_version": FORMAT_VERSION,
@@ -101,10 +111,10 @@ def model_differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[st
     found = [f"other {words}" for key, words in MODEL_IDENTITY.items() if stored.get(key) != wanted[key]]
     if found and stored["name"] != wanted["name"]:
         return [f"model {stored['name']}, not {wanted['name']}"]
-    if not found and (logits := stored.get("fingerprint")):
-        change = max(abs(old - new) for old, new in zip(logits, wanted["fingerprint"], strict=False))
-        if change > FINGERPRINT_TOLERANCE * max(map(abs, logits)):
-            return ["a model that gives other logits, so code or data that it uses has changed"]
+    for key, words in FINGERPRINTS.items():
+        if not found and (values := stored.get(key)):
+            change = max(abs(old - new) for old, new in zip(values, wanted[key], strict=False))
+            found = [words] if change > FINGERPRINT_TOLERANCE * max(map(abs, values)) else []
     return found
 
 

@@ -2,14 +2,17 @@
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from .. import datasets
 from ..classifier.card import FOLDERS, INDICES
 from ..classifier.model import Classifier
+from ..datasets.dataset import Label
 from ..errors import UsageError, some_of
 from ..results import is_run_folder
-from .labels import Labels
+from .labels import Labels, OwnLabels
 from .manifest import Request
 
 log = logging.getLogger(__name__)
@@ -19,8 +22,8 @@ def with_classes_named(
     classifier: Classifier,
     request: Request,
     stored: dict[str, Any] | None,
-    labels: Labels | None,
-    inputs: dict[str, str | None],
+    labels: Labels,
+    inputs: dict[str, Label | None],
     streaming: bool,
 ) -> Classifier:
     """`inputs` are those met so far, with their labels."""
@@ -34,15 +37,32 @@ def with_classes_named(
         classifier = _named_by(classifier, _class_folders(inputs, count, look_around=True))
     elif request.labels == "folders" and request.classes != INDICES and not classifier.names_known:
         classifier = _without_names(classifier, _class_folders(inputs, count, look_around=streaming))
-    if labels:
-        _check(classifier, labels.listed() | set(filter(None, inputs.values())))
+    if isinstance(labels, OwnLabels):
+        classifier = _with_names_of_data_sets(classifier, inputs)
+    _check(classifier, {*labels.listed(), *(label for label in inputs.values() if label is not None)})
     return classifier
 
 
-def _class_folders(inputs: dict[str, str | None], count: int, look_around: bool) -> list[str]:
+def _with_names_of_data_sets(classifier: Classifier, inputs: dict[str, Label | None]) -> Classifier:
+    """A data set's classes go by name. If it has as many as the model, and none is known by another place, by order."""
+    files = {member[0] for member in map(datasets.split, inputs) if member}
+    names = next(filter(None, (datasets.open_dataset(file).class_names for file in sorted(files))), ())
+    if len(names) != len(classifier.class_names):
+        return classifier
+    if not classifier.names_known:
+        return replace(classifier, class_names=names, names_known=True)
+    for index, name in enumerate(names):
+        with suppress(UsageError):
+            if classifier.classes.find(name) != index:
+                return classifier
+    known = classifier.class_aliases or [()] * len(names)
+    return replace(classifier, class_aliases=tuple((*others, name) for others, name in zip(known, names, strict=True)))
+
+
+def _class_folders(inputs: dict[str, Label | None], count: int, look_around: bool) -> list[str]:
     """In the order of torchvision's ImageFolder. The inputs may cover only some, whose neighbours are the rest."""
-    folders = {os.path.dirname(path) for path in inputs}
-    if look_around and folders and len(set(map(os.path.basename, folders))) < count:
+    folders = {os.path.dirname(datasets.as_file_path(path)) for path in inputs}
+    if look_around and folders and len(set(map(os.path.basename, folders))) < count and os.path.isdir(min(folders)):
         with os.scandir(os.path.dirname(min(folders))) as entries:
             folders |= {e.path for e in entries if e.is_dir() and e.name[0] != "." and not is_run_folder(e.path)}
     return sorted(set(map(os.path.basename, folders)))
@@ -72,9 +92,9 @@ def _without_names(classifier: Classifier, folders: list[str]) -> Classifier:
     return classifier
 
 
-def _check(classifier: Classifier, texts: set[str]) -> None:
+def _check(classifier: Classifier, texts: set[Label]) -> None:
     faults = []
-    for text in sorted(texts):
+    for text in sorted(texts, key=str):
         try:
             classifier.classes.find(text)
         except UsageError as error:

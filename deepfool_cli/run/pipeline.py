@@ -5,15 +5,18 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
+from .. import datasets
 from ..classifier.model import Classifier
 from ..engine.attack import Attack
 from ..engine.files.source import Source
 from ..engine.lanes import use_threads
 from ..engine.outcome import Outcome
 from ..errors import ImageError, UsageError
-from ..images.decode import file_bytes, open_image, read
+from ..images.decode import pixel_count, read
 from ..machine import cores, pixel_budget
 from ..results import Row, make_row
 from .gate import Gate
@@ -32,7 +35,7 @@ class Pipeline:
     def __init__(self, attack: Attack, classifier: Classifier, streaming: bool, keeps_images: bool) -> None:
         """With `streaming`, the attack goes ahead with what has arrived. Otherwise it waits for a full
         batch, so that the same inputs always make the same batches, and so the same bytes."""
-        self._attack, self._classifier, self._streaming = attack, classifier, streaming
+        self._attack, self.classifier, self._streaming = attack, classifier, streaming
         self._keeps_images = keeps_images
         images_ahead = attack.lanes.count * attack.lanes.batch_size + cores()
         self._decoding, self._encoding = (Gate(images_ahead, pixel_budget()) for _ in range(2))
@@ -78,7 +81,8 @@ class Pipeline:
     def _feed(self, tasks: Iterable[Task]) -> None:
         try:
             for task in tasks:
-                pixels = _pixel_count(task)
+                task = _with_content(task)
+                pixels = pixel_count(task.data or task.path)
                 self._decoding.enter(pixels)
                 if self._closing.is_set():
                     break
@@ -89,11 +93,11 @@ class Pipeline:
 
     def _decode(self, task: Task) -> Source:
         try:
-            label = None if task.label is None else self._classifier.classes.find(task.label)
+            label = None if task.label is None else self.classifier.classes.find(task.label)
         except UsageError as error:  # only in a stream; other labels are checked before the work starts
             raise ImageError(f"label {error}") from error
-        preprocessing = self._classifier.preprocessing
-        data, settings = file_bytes(task.path) if task.data is None else task.data, self._attack.settings
+        preprocessing = self.classifier.preprocessing
+        data, settings = datasets.content(task.path) if task.data is None else task.data, self._attack.settings
         picture = read(data, preprocessing.channels, settings.white_level)
         return Source.of(picture, preprocessing, settings, label, (task, hashlib.sha256(data).hexdigest()))
 
@@ -141,7 +145,7 @@ class Pipeline:
     def _encode(self, outcome: Outcome) -> Finished:
         (task, sha256), metrics = outcome.source.tag, outcome.metrics
         names = {
-            f"{when}_name": self._classifier.class_names[metrics[f"{when}_class"]]
+            f"{when}_name": self.classifier.class_names[metrics[f"{when}_class"]]
             for when in ("clean", "adv")
             if f"{when}_class" in metrics
         }
@@ -154,9 +158,8 @@ class Pipeline:
         )
 
 
-def _pixel_count(task: Task) -> int:
-    try:
-        with open_image(task.path if task.data is None else task.data) as image:
-            return image.width * image.height
-    except ImageError:  # decoding will meet it again, and report it
-        return 0
+def _with_content(task: Task) -> Task:
+    """A data set's members are read here, in order, rather than by whichever thread decodes them."""
+    with suppress(ImageError):  # decoding will meet it again, and report it
+        return replace(task, data=datasets.content(task.path)) if datasets.split(task.path) else task
+    return task

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ..datasets.dataset import Label
 from ..files import Stamp
 from ..results import Row, make_row
 
@@ -15,9 +16,9 @@ class Task:
     name: str = ""  # its place in the mirrored tree
     suffix: str = ""  # of the output
     keeps_extension: bool = False
-    label: str | None = None
+    label: Label | None = None
     stamp: Stamp = field(default_factory=list)
-    data: bytes | None = None  # the image itself, when it came on standard input
+    data: bytes | None = None  # the image itself, when it came on standard input or from a data set
 
     def output_names(self) -> Iterator[str]:
         """Names for the output, best first. The later ones are for when a name is taken."""

@@ -1,9 +1,9 @@
-"""Checking a run's files as a stranger would: the plain float32 model on the CPU, one image at a time,
-through torchvision's own transforms. Nothing here touches the tuned model or the attack's resize."""
+"""Checking a run's files as a stranger would: the plain float32 model on the CPU, one image at a time, through
+torchvision's transforms or the model's own function. Nothing here touches the tuned model or the attack's resize."""
 
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,12 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as transforms
 
-from ..classifier.card import describe, is_card
+from .. import datasets
+from ..classifier.card import PREPROCESSING_OPTIONS, describe, located, runs_code
 from ..classifier.load import load
 from ..classifier.model import Classifier
 from ..errors import ImageError, UsageError, reason
-from ..images.decode import open_image, read, to_pillow
+from ..images.decode import open_image, read, to_pillow, to_pixels
 from ..images.preprocessing import Preprocessing
 from ..results import Row, StoredRun, inside
 from .manifest import describe_model, model_differences
@@ -35,15 +36,19 @@ class Verifier:
     @classmethod
     def open(cls, run: StoredRun, model: str | None, weights: str | None) -> "Verifier":
         stored = run.manifest["settings"]
-        if model is None and is_card(stored["model"]):  # a folder is only data, and a card can name code
-            raise UsageError(f"this run used a model card; if you trust it, add --model {stored['model']}")
-        card = describe(model or stored["model"], weights)
+        if model is None and runs_code(stored["model"]):  # a folder is only data
+            raise UsageError(f"this run's model can run code; if you trust it, add --model {stored['model']}")
         # A card of the run's name, wherever it now lies, is meant as a check of the run. A transfer figure with
         # exit code 0 would mislead.
-        same_card = is_card(model or "") and os.path.basename(model or "") == os.path.basename(stored["model"])
+        same_card = runs_code(model or "") and os.path.basename(model or "") == os.path.basename(stored["model"])
         means_own = model is None or (same_card and not weights)
+        options = (
+            {name: stored.get(name) for name in PREPROCESSING_OPTIONS}
+            if means_own or located(model or "") == stored["model"]
+            else {}
+        )
         classifier = load(
-            replace(card, weights=stored["weights"]) if means_own and stored["weights"] and not weights else card
+            describe(model or stored["model"], weights or (stored["weights"] if means_own else None), None, options)
         )
         names = {"class_names": run.manifest["model"].get("class_names")}  # no verdict depends on them
         different = model_differences(run.manifest["model"], describe_model(classifier) | names)
@@ -62,7 +67,11 @@ class Verifier:
                 f"the model now answers class {answer}; the row has {row['clean_class']} -> {row['adv_class']}"
             )
         resized = isinstance(image, Image.Image) and self.run.settings.size == "original"
-        if resized and self._answer(transforms.pil_to_tensor(image)) == row["clean_class"]:
+        if (
+            resized
+            and not self.classifier.preprocessing.own_view
+            and self._answer(transforms.pil_to_tensor(image)) == row["clean_class"]
+        ):
             raise ImageError("it does not fool the model when it is loaded as a tensor")
         try:
             source = self._source(row)
@@ -102,13 +111,25 @@ class Verifier:
             raise ImageError("it does not have the shape of the model's input")
         return image
 
-    def _source(self, row: Row) -> Image.Image:
+    def _source(self, row: Row) -> Loaded:
         """The picture that the output was made from: upright, and cropped if the output is."""
-        image = to_pillow(read(row["input"], self._run_preprocessing.channels, self.run.settings.white_level).pixels)
-        return _resize_and_crop(image, self._run_preprocessing) if self.run.settings.size == "model" else image
+        image = to_pillow(
+            read(datasets.content(row["input"]), self._run_preprocessing.channels, self.run.settings.white_level).pixels
+        )
+        if self.run.settings.size == "original":
+            return image
+        if self.own_model and (view := self.classifier.preprocessing.own_view):
+            levels = view(to_pixels(image))
+            if self.run.settings.on_grid:
+                return to_pillow(np.rint(levels).clip(0, 255).astype(np.uint8))
+            return torch.from_numpy(levels / 255).permute(2, 0, 1)
+        return _resize_and_crop(image, self._run_preprocessing)
 
     def _answer(self, image: Loaded) -> int:
         preprocessing = self.classifier.preprocessing
+        if self.run.settings.size == "original" and preprocessing.own_view and isinstance(image, Image.Image):
+            with torch.no_grad():
+                return self.classifier.module.answer(preprocessing.own_view.model_input(image))
         if self.run.settings.size == "original":
             image = _resize_and_crop(image, preprocessing)
         else:  # already a crop, so it is not zoomed again; only another model's size can differ

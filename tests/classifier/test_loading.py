@@ -12,7 +12,7 @@ import pytest
 import torch
 import torchvision
 from safetensors.torch import save_file
-from support import ROOT, batch, environment, picture, tiny
+from support import batch, environment, picture, tiny
 
 from deepfool_cli import attack, load_model
 from deepfool_cli.classifier import pretrained
@@ -180,12 +180,6 @@ def write_card(folder, text):
 def test_a_faulty_card_names_its_fault(text, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         load_model(write_card(tmp_path, text))
-
-
-def test_the_uncropped_example_card_keeps_the_rest_of_the_preset():
-    classifier = load_model(ROOT / "models/resnet18_uncropped.toml")
-    assert (classifier.preprocessing.resize, classifier.preprocessing.mean) == ((224, 224), (0.485, 0.456, 0.406))
-    assert attack(classifier, picture(0, (90, 50))).success.all()
 
 
 def test_a_one_channel_torchvision_model_on_small_images(tmp_path):

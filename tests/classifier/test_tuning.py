@@ -53,6 +53,7 @@ def test_half_precision_gradients_leave_the_verdicts_exact(monkeypatch, caplog):
     """The path that a GPU takes: bfloat16 backward passes through torch's own kernels, and padded batches."""
     model = rough()
     exact = attack(model, batch(21))
+    monkeypatch.setattr("deepfool_cli.api.UNTUNED_VALUES", 0)
     monkeypatch.setattr(network, "has_bfloat16", lambda device: True)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
     monkeypatch.setitem(network.BATCH_MULTIPLE, "cpu", 4)

@@ -54,9 +54,9 @@ class Axis:
 
 
 @lru_cache(maxsize=32)
-def axis(length: int, resized: int, start: int, crop: int, interpolation: str) -> Axis:
+def axis(length: int, resized: int, start: int, crop: int, interpolation: str, antialias: bool) -> Axis:
     scale = length / resized
-    stretch = max(scale, 1)  # antialiasing widens the kernel
+    stretch = max(scale, 1) if antialias else 1  # antialiasing widens the kernel
     radius = stretch * (1 if interpolation == "bilinear" else 2)
     centres = (torch.arange(start, start + crop, dtype=torch.float64, device="cpu") + 0.5) * scale
     span = slice(max(0, math.floor(centres[0] - radius)), min(length, math.ceil(centres[-1] + radius)))
@@ -66,7 +66,7 @@ def axis(length: int, resized: int, start: int, crop: int, interpolation: str) -
     else:  # Keys' cubic with a = −0.5, as in Pillow
         kernel = torch.where(t < 1, (1.5 * t - 2.5) * t * t + 1, ((2.5 - 0.5 * t) * t - 4) * t + 2) * (t < 2)
     in_picture = (centres > 0) & (centres < length)  # a crop can be larger than the resize
-    resize_transpose = torch.where(in_picture, kernel * (scale / kernel.sum(0)), 0)
+    resize_transpose = torch.where(in_picture, kernel * (min(scale, stretch) / kernel.sum(0)), 0)
 
     count = min(crop, len(resize_transpose))
     # One from each stretch, at a random place in it: a regular pattern could lock onto the kernel's.
@@ -78,7 +78,7 @@ def axis(length: int, resized: int, start: int, crop: int, interpolation: str) -
         resize_transpose,
         np.pad(chosen, (0, crop - count)) + span.start,
         subset_transpose,
-        len(resize_transpose) / count / scale,
+        len(resize_transpose) / count / min(scale, stretch),
     )
 
 
@@ -90,9 +90,17 @@ class Canvas:
         if self.quality and max(size) > encode.MAX_JPEG_SIDE:
             raise ImageError(f"JPEG cannot hold a side longer than {encode.MAX_JPEG_SIDE}")
         self.resized, self.window = preprocessing.resized(height, width), preprocessing.window(height, width)
-        self.resizes = self.resized != size
+        self.resizes = self.resized != size or preprocessing.own_view is not None
+        self.has_tensor_route = self.resized != size and preprocessing.own_view is None and settings.on_grid
         self.rows, self.columns = (
-            axis(length, resized, window.start, window.stop - window.start, preprocessing.interpolation)
+            axis(
+                length,
+                resized,
+                window.start,
+                window.stop - window.start,
+                preprocessing.interpolation,
+                preprocessing.antialias,
+            )
             for length, resized, window in zip(size, self.resized, self.window, strict=True)
         )
         self.strip_height = max(8, STRIP_VALUES // picture.pixels[0].size)

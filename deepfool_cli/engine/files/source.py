@@ -22,6 +22,7 @@ class Source:
     icc_profile: bytes | None
     label: int | None
     tag: Any  # the caller's, to tell which outcome is whose
+    target: int | None = None  # its own, in place of the run's
     enlargement: float = 1  # the pixels that the model sees for each of the file's, if the file has fewer
 
     @property
@@ -38,11 +39,13 @@ class Source:
         enlargement = prod(preprocessing.resized(*size)) / prod(size) if prod(size) < prod(preprocessing.crop) else 1
         # Robustness is published for the data set's own pixels, so `evaluate` perturbs a small file, not its crop.
         as_crop = settings.size == "model" and not (settings.method == EVALUATE and enlargement > 1)
-        if as_crop or size == preprocessing.resized(*size) == preprocessing.crop:
+        if as_crop or (size == preprocessing.resized(*size) == preprocessing.crop and not preprocessing.own_view):
+            if settings.on_grid and seen.dtype != np.uint8:
+                seen = np.rint(seen).clip(0, 255).astype(np.uint8)
             source = cls.of_input(Picture(seen, picture.icc_profile), settings, label, tag)
             return replace(source, enlargement=enlargement)
         canvas = Canvas(picture, preprocessing, settings)
-        return cls(seen, canvas, canvas.pixel_subset(), picture.icc_profile, label, tag, enlargement)
+        return cls(seen, canvas, canvas.pixel_subset(), picture.icc_profile, label, tag, enlargement=enlargement)
 
     @classmethod
     def of_input(cls, picture: Picture, settings: Settings, label: int | None, tag: Any) -> "Source":

@@ -108,5 +108,5 @@ class Approach(Stage[Aim]):
 
 
 def _first_overshoot(settings: Settings, batch: Batch, clean_gap: Tensor) -> Tensor:
-    share = settings.overshoot + TENSOR_ROUTE_LAG * settings.on_grid * batch.clean.resized
+    share = settings.overshoot + TENSOR_ROUTE_LAG * batch.clean.has_tensor_route
     return (share * clean_gap).maximum(2 * batch.clean.tolerance)

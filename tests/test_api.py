@@ -162,8 +162,8 @@ def test_the_result_has_every_column_that_is_not_about_files(attack, inputs, car
     (row,) = attack(inputs / "four.png")
     result = deepfool_cli.attack(deepfool_cli.load_model(card), Image.open(row["input"]))
     for column in row.keys() - {"input", "output", "name", "input_sha256", "message"}:
-        (value,) = getattr(result, column)
-        assert row[column] is None or value == pytest.approx(row[column], rel=1e-6), column
+        (value,) = np.asarray(getattr(result, column)).tolist()
+        assert row[column] is None or value == pytest.approx(row[column]), column
 
 
 def test_a_training_loop_is_not_tuned_for_and_its_weights_are_followed(monkeypatch):

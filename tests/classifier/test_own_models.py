@@ -88,12 +88,14 @@ def tensor(pixels):
     return torch.from_numpy(np.ascontiguousarray(pixels)).permute(2, 0, 1).float()
 
 def squeezed_bgr(image):
-    return (tensor(cv2.resize(np.asarray(image), (16, 16))[..., ::-1]) - torch.tensor([104.0, 117, 123]).view(3, 1, 1)) / 60
+    mean = torch.tensor([104.0, 117, 123]).view(3, 1, 1)
+    return (tensor(cv2.resize(np.asarray(image), (16, 16))[..., ::-1]) - mean) / 60
 
 def cropped(image):
     height, width = (round(side * 20 / min(image.size)) for side in image.size[::-1])
     top, left = (height - 16) // 2, (width - 16) // 2
-    return tensor(cv2.resize(np.asarray(image), (width, height), interpolation=cv2.INTER_AREA)[top:top + 16, left:left + 16]) / 255
+    resized = cv2.resize(np.asarray(image), (width, height), interpolation=cv2.INTER_AREA)
+    return tensor(resized[top : top + 16, left : left + 16]) / 255
 
 def letterboxed(image):
     from PIL import ImageOps

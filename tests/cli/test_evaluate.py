@@ -90,14 +90,12 @@ def test_a_model_whose_gradients_mislead_is_not_reported_as_robust(before, tmp_p
 
 def test_tonights_checkpoint_is_gated_on_last_nights_wherever_the_data_lies(tmp_path):
     grey_noise(tmp_path / "in", 20)
-    card, radius = linear_card(tmp_path), ("--radius", "l2:0.05")
+    card, radius = linear_card(tmp_path, after="lambda z: z + 30 * torch.eye(5)[0]"), ("--radius", "l2:0.05")
     evaluate(tmp_path / "in", "-m", card, *radius, "-o", tmp_path / "yesterday")
     (tmp_path / "in").rename(tmp_path / "moved")
     command = ("evaluate", tmp_path / "moved", "-m", card, *radius, "--baseline", tmp_path / "yesterday", "-q")
     deepfool(*command)
-    linear_card(
-        tmp_path, after="lambda z: z - 0.9 * (z.amax(1, keepdim=True) == z) * z.topk(2)[0].diff().abs().detach()"
-    )
+    linear_card(tmp_path)
     assert "fell from" in deepfool(*command, code=3).stderr
 
 

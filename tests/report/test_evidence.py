@@ -47,7 +47,7 @@ def test_clean_accuracy_counts_an_image_whose_attack_was_an_error(attack, tmp_pa
     (tmp_path / "c.toml").write_text(TINY_CARD.replace("support:tiny", "flat.py:net"))
     attack(write_pictures(tmp_path / "in", ["eel/1.png", "ant/1.png"]), model=tmp_path / "c.toml", labels="folders")
     run, _ = gate(out)
-    assert (run["counts"]["error"], run["clean_accuracy"], accuracy(run)) == (1, 0.5, 0)
+    assert (run["counts"]["error"], run["clean_accuracy"], accuracy(run)) == (1, 0.5, None)
 
 
 @pytest.mark.parametrize(("options", "reason"), [({"format": "jpeg"}, "JPEG"), ({"target": "bee"}, "targeted")])

@@ -27,14 +27,15 @@ from .shorten import LANDING, Shorten
 from .stage import Stage, Step
 
 # Each from cold to hot. In between, they change geometrically.
-FORGET_RATE = (0.2, 0.6)  # α
-LOOK_AHEAD = (0.1, 1.5)  # see gradient.widths
+FORGET_RATE = (0.08, 0.6)  # α
+LOOK_AHEAD = (0.05, 1.5)  # see gradient.widths
 PROGRESS = 0.01  # a step that shrinks r by this share ...
 COOLING, STALL_COOLING = 0.1, 0.25  # ... cools by the first amount rather than the second, at a pace of 1
 SETTLING_STEPS, HOPELESS = 4, 1.1  # after these steps, a descent this far above the best size is dropped
 REVISIT = 1.3  # each descent that a rival has had multiplies its estimated distance by this
 RADIUS = 1.5  # the trust region, as a multiple of the best r
-CAP_ROOM = 1.01  # under L∞, a bound with no room would have to turn every sign
+# Under L∞, a bound with no room would have to turn every sign. So it follows the least one slowly, from above.
+CAP_RATE, CAP_ROOM = 0.2, 1.01
 
 
 class Effort(NamedTuple):
@@ -119,7 +120,7 @@ class Refine(Stage[Refinement]):
 
         sizer = StepSizer(batch, w, self.settings.on_grid)
         least = self.norm.least_cap(sizer, gain)
-        cap = torch.lerp(batch.point.cap, least, torch.where(over, 1, alpha / 2)).maximum(least * CAP_ROOM)
+        cap = torch.lerp(batch.point.cap, least, torch.where(over, 1, alpha * CAP_RATE)).maximum(least * CAP_ROOM)
         if self.settings.on_grid:  # only a whole level less than the best is a gain
             lower = self.norm.cap_of(batch.best.point.seen - batch.clean.x) - 1
             cap = torch.where(least <= lower, cap.minimum(lower), cap)

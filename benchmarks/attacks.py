@@ -135,7 +135,7 @@ def share(arguments: Namespace) -> None:
         return wrapper
 
     with (
-        patch.object(network.Network, "__call__", timed(network.Network.__call__)),
+        patch.object(network.Network, "run", timed(network.Network.run)),
         patch.object(probe.Probe, "gradient", timed(probe.Probe.gradient)),
         patch.object(Job, "_work", autospec=True, side_effect=_counting_cpu(Job._work, total := [])),
     ):

@@ -119,13 +119,13 @@ class Contest:
         """How many images stand, the seconds, and the forward passes an image. From files, without start-up."""
         job = Job(Request(Settings.for_evaluation(norm, (radius,)), self.model, self.weights), self.device)
         job.keeps_images, passes = False, []
-        forward = Network.__call__
+        forward = Network.run
 
-        def counted(network: Network, levels: Tensor) -> Tensor:
+        def counted(network: Network, levels: Tensor) -> Any:
             passes.append(len(levels))
             return forward(network, levels)
 
-        with tempfile.TemporaryDirectory() as folder, patch.object(Network, "__call__", counted):
+        with tempfile.TemporaryDirectory() as folder, patch.object(Network, "run", counted):
             paths = list(self.paths) or [f"{folder}/{number}.png" for number in range(len(self.crops))]
             for path, crop in zip(paths, () if self.paths else self.crops, strict=False):
                 to_pillow(crop.permute(1, 2, 0).numpy()).save(path)

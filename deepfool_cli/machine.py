@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-MOST_PIXELS = 40_000_000  # keeps a run on 12-megapixel photos under 3 GB, however many cores there are
-BYTES_PER_PIXEL = 64  # decoded, rendered, kept and encoded copies, in all the queues, with room to spare
+PIXELS_PER_CORE = 14_000_000  # a phone's photo; more would only wait in memory
+BYTES_PER_PIXEL = 128  # decoded, rendered, kept and encoded copies, in all the queues, with room to spare
 TORCHRUN = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
 
 
@@ -99,4 +99,4 @@ def _memory_limits() -> Iterator[int]:
 
 def pixel_budget() -> int:
     """How many pixels each part of the pipeline may hold. One picture is always let through."""
-    return min(memory() // BYTES_PER_PIXEL, 14_000_000 * cores(), MOST_PIXELS)
+    return min(memory() // BYTES_PER_PIXEL, PIXELS_PER_CORE * cores())

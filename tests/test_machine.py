@@ -26,7 +26,7 @@ def test_memory_and_the_pixel_budget_keep_to_a_cgroups_limit(membership, limits,
     monkeypatch.setattr(machine, "CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(machine, "cores", lambda: 8)
-    assert (machine.memory(), machine.pixel_budget()) == (GIB, GIB // 64)
+    assert (machine.memory(), machine.pixel_budget()) == (GIB, GIB // 128)
 
 
 @pytest.mark.parametrize("name", ["OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK"])

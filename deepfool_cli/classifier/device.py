@@ -1,8 +1,11 @@
 """Where the model runs, and torch's global settings while it does."""
 
+import logging
+import os
 import re
+import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,25 +13,45 @@ import torch
 from ..errors import UsageError, reason
 from ..machine import launch
 
-OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc")
+log = logging.getLogger(__name__)
+
+# cuDNN and cuBLAS have their own words for it.
+OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|ALLOC\w*_FAILED|unable to find an engine")
+LOW_PRECISION_VARIABLES = ("DNNL_DEFAULT_FPMATH_MODE", "ONEDNN_DEFAULT_FPMATH_MODE")
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """The named device, or else a GPU if there is one: under a launcher, this process's own."""
-    if name is None and not torch.cuda.is_available():
+    """The named device, or else a GPU if there is one: under a launcher this process's own, else torch's current."""
+    if str(name) == "cpu":
+        return torch.device("cpu")
+    with warnings.catch_warnings(record=True) as complaints:  # such as a driver that is too old for this torch
+        warnings.simplefilter("always")
+        has_gpu = torch.cuda.is_available()
+    why_not = "".join(f": {str(complaint.message).splitlines()[0]}" for complaint in complaints[:1])
+    if name is None and not has_gpu:
+        if why_not:
+            log.warning("running on the CPU, since torch cannot use the GPU%s", why_not)
         return torch.device("cpu")
     try:
         device = torch.device(name or "cuda")
         if device.type not in ("cpu", "cuda"):
             raise RuntimeError("only cpu and cuda are supported")
-        if device.type == "cuda" and not torch.cuda.is_available():
-            raise RuntimeError("torch finds no CUDA GPU")
+        if device.type == "cuda" and not has_gpu:
+            raise RuntimeError(f"torch finds no CUDA GPU{why_not}")
         if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", (launch().local_rank or 0) % torch.cuda.device_count())
+            rank = launch().local_rank
+            device = torch.device(
+                "cuda", torch.cuda.current_device() if rank is None else rank % torch.cuda.device_count()
+            )
         torch.empty(1, device=device)
     except RuntimeError as error:
         raise UsageError(f"cannot use the device {name or 'cuda'}: {reason(error)}") from error
     return device
+
+
+def as_current(device: torch.device) -> AbstractContextManager[object]:
+    """For the calling thread, so that a model's own `.cuda()` lands there."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -43,7 +66,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def true_float32(device: torch.device) -> Iterator[None]:
+def true_float32(device: torch.device, model: torch.nn.Module) -> Iterator[None]:
     """Repeatable, full-precision arithmetic. By default CUDA convolutions use TF32, which moves logits."""
     backends: Any = torch.backends
     with ExitStack() as restore:
@@ -53,7 +76,11 @@ def true_float32(device: torch.device) -> Iterator[None]:
             setattr(owner, name, value)
 
         levels = [backends, backends.mkldnn, backends.mkldnn.conv, backends.mkldnn.matmul]
+        if any(os.environ.get(name, "strict").lower() != "strict" for name in LOW_PRECISION_VARIABLES):
+            change(backends.mkldnn, "enabled", False)  # oneDNN has already read it, and would round its inputs
         if device.type == "cuda":
+            if any(isinstance(layer, torch.nn.RNNBase) for layer in model.modules()):
+                change(backends.cudnn, "enabled", False)  # cuDNN's recurrent layers have no gradient in eval mode
             change(backends.cudnn, "benchmark", False)
             change(backends.cudnn, "deterministic", True)
             levels = [backends, backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul]
@@ -64,4 +91,5 @@ def true_float32(device: torch.device) -> Iterator[None]:
                 level is backends or level.fp32_precision != "ieee"
             ):
                 change(level, "fp32_precision", "ieee")
-        yield
+        with as_current(device):
+            yield

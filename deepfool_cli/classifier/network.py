@@ -1,6 +1,9 @@
 """The model as the attack uses it: grey levels in; logits and gradients out."""
 
 import logging
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,7 +12,7 @@ from .device import has_bfloat16
 from .model import Classifier
 from .outputs import made_up_image
 from .smoothing import Smoothing
-from .tuning import agree, tune, untuned
+from .tuned.tuning import agree, light_copy, tune, untuned
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +20,15 @@ log = logging.getLogger(__name__)
 # moves float32 logits slightly, and the verdict has to survive that.
 TOLERANCE = {"cpu": 2e-5, "cuda": 1e-4}
 DEEP_LAYERS = 8
+MEASURED_IMAGES = 4
 BATCH_MULTIPLE = {"cpu": 1, "cuda": 16}  # cuDNN plans each new batch size afresh, so keep the sizes few
+
+
+class Pass(NamedTuple):
+    levels: Tensor
+    logits: Tensor
+    watched: list[Tensor]  # see `Smoothing`
+    gradient: Callable[[Tensor, Tensor | None], Tensor]  # from the weights of the logits, and τ
 
 
 class Network:
@@ -28,12 +39,17 @@ class Network:
         deep = len(matrices) >= DEEP_LAYERS
         half = deep and not exact_gradients and has_bfloat16(device)
         tuning = tune(original, test_image, half) if tuned else untuned(original, test_image)
-        log.debug("%s on %s: %s", classifier.name, device, tuning.description)
+        log.debug(
+            "%s on %s: %s", classifier.name, device, f"{tuning.plan or 'untuned'}{', taped' if tuning.tape else ''}"
+        )
 
         self.device = device
         self.class_count = original.class_count
         self.input_values = test_image.numel()
-        self.thread_safe = tuning.traced
+        # Each thread gets its own layers, but a hook may write to something that they would share.
+        hooked = any(layer._forward_hooks or layer._forward_pre_hooks for layer in tuning.module.modules())
+        self.thread_safe = tuning.plan is not None and not hooked
+        self._own = threading.local()
         self.fixed_batch_size = original.fixed_batch_size
         # Behind a deep network, rows of the last layer that lie far apart have gradients that do too.
         heads = [weight for weight in matrices if len(weight) == original.class_count]
@@ -41,19 +57,47 @@ class Network:
         self._module, self._test_image = tuning.module, test_image
         self._tolerance = max(TOLERANCE[device.type], 4 * tuning.logit_error)
         self._usual_scale = tuning.logit_scale
-        with torch.enable_grad(), Smoothing(self.padded_size(1)) as smoothing:
-            self((255 * test_image).requires_grad_())
-        self.activation_count = len(smoothing.watched)
+        self._tape = tuning.tape
+        self.activation_count = len(self.run(255 * test_image).watched)
+
+    def run(self, levels: Tensor) -> Pass:
+        """A forward pass that can be followed by backward ones."""
+        if self._tape and len(levels) == 1:
+            played = self._tape.play(levels / 255)
+            return Pass(levels, played.logits, played.watched, lambda seed, widths: played.gradient(seed / 255, widths))
+        levels = levels.detach().requires_grad_()
+        with torch.enable_grad(), Smoothing(self.padded_size(len(levels))) as smoothing:
+            logits = self._logits(levels)
+
+        def gradient(seed: Tensor, widths: Tensor | None) -> Tensor:
+            if not logits.requires_grad:
+                return torch.zeros_like(levels)
+            smoothing.use(widths)
+            return torch.autograd.grad(logits, levels, seed, retain_graph=True, materialize_grads=True)[0]
+
+        return Pass(levels.detach(), logits.detach(), smoothing.watched, gradient)
 
     def padded_size(self, count: int) -> int:
         multiple = BATCH_MULTIPLE[self.device.type]
         return self.fixed_batch_size or (count + -count % multiple if count > multiple else count)
 
-    def __call__(self, levels: Tensor) -> Tensor:
+    def _logits(self, levels: Tensor) -> Tensor:
         count = len(levels)
         if spare := self.padded_size(count) - count:
             levels = torch.cat([levels, levels.new_zeros(spare, *levels.shape[1:])])
-        return self._module(levels / 255)[:count]
+        return getattr(self._own, "module", self._module)(levels / 255)[:count]
+
+    def give_thread_own_layers(self) -> None:
+        """A model may keep values on itself between the steps of a forward pass."""
+        self._own.module = light_copy(self._module)
+
+    def bytes_per_image(self) -> int:
+        """What a forward and a backward pass take on a GPU, by trying them."""
+        count, before = self.fixed_batch_size or MEASURED_IMAGES, torch.cuda.memory_allocated(self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        done = self.run((255 * self._test_image).repeat(count, 1, 1, 1))
+        done.gradient(done.logits, None)
+        return (torch.cuda.max_memory_allocated(self.device) - before) // count
 
     @torch.no_grad()
     def takes_batches(self) -> bool:

@@ -6,21 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from .network import Network
-from .smoothing import WATCHED_UNITS, Smoothing
-
-
-@dataclass(frozen=True)
-class _Graph:
-    levels: Tensor
-    logits: Tensor
-    smoothing: Smoothing
-
-    @classmethod
-    def of(cls, network: Network, levels: Tensor) -> "_Graph":
-        levels = levels.detach().requires_grad_()
-        with torch.enable_grad(), Smoothing(network.padded_size(len(levels))) as smoothing:
-            return cls(levels, network(levels), smoothing)
+from .network import Network, Pass
+from .smoothing import WATCHED_UNITS
 
 
 @dataclass
@@ -28,19 +15,19 @@ class Probe:
     network: Network
     logits: Tensor
     activations: Tensor  # [N, layers, units]: a subset of each activation's input
-    _graph: _Graph
+    _graph: Pass
     _rows: Tensor  # this probe's images within the graph
     _counts: Tensor  # the gradients taken for each image of the whole pass ...
     _images: Tensor  # ... and this probe's images among those
 
     @classmethod
     def at(cls, network: Network, levels: Tensor) -> "Probe":
-        graph, rows = _Graph.of(network, levels), torch.arange(len(levels), device=levels.device)
+        graph, rows = network.run(levels), torch.arange(len(levels), device=levels.device)
         # A model that branches may call more activations than it did on the test image, or fewer.
         activations = levels.new_zeros(len(levels), network.activation_count, WATCHED_UNITS)
-        if watched := graph.smoothing.watched[: network.activation_count]:
+        if watched := graph.watched[: network.activation_count]:
             activations[:, : len(watched)] = torch.stack(watched, 1)[: len(levels)]
-        return cls(network, graph.logits.detach(), activations, graph, rows, torch.zeros_like(rows), rows)
+        return cls(network, graph.logits, activations, graph, rows, torch.zeros_like(rows), rows)
 
     def __getitem__(self, rows: Tensor) -> "Probe":
         if len(rows) == len(self._rows):
@@ -54,7 +41,7 @@ class Probe:
 
     def shifted(self, shift: Tensor) -> "Probe":
         """A pass at a nearby point, whose gradients count as this one's."""
-        levels = (self._graph.levels.detach()[self._rows] + shift).abs()  # reflected at black, and then at white
+        levels = (self._graph.levels[self._rows] + shift).abs()  # reflected at black, and then at white
         nearby = Probe.at(self.network, 255 - (255 - levels).abs())
         return replace(nearby, _counts=self._counts, _images=self._images)
 
@@ -68,15 +55,11 @@ class Probe:
         self._counts[self._images] += 1
         if 2 * len(self._rows) <= len(self._graph.levels):
             # A backward pass covers its whole graph, so a few images are better off with a new one.
-            self._graph = _Graph.of(self.network, self._graph.levels[self._rows])
+            self._graph = self.network.run(self._graph.levels[self._rows])
             self._rows = torch.arange(len(self._rows), device=self._rows.device)
         levels, logits = self._graph.levels, self._graph.logits
-        if not logits.requires_grad:
-            return torch.zeros_like(levels)[self._rows]
         if widths is not None:
             everyones = widths.new_ones(self.network.padded_size(len(levels)), widths.shape[1])
             widths = everyones.index_copy_(0, self._rows, widths)
-        self._graph.smoothing.widths = widths
-        seed = torch.zeros_like(logits).index_copy_(0, self._rows, class_weights)
-        (gradient,) = torch.autograd.grad(logits, levels, seed, retain_graph=True, materialize_grads=True)
+        gradient = self._graph.gradient(torch.zeros_like(logits).index_copy_(0, self._rows, class_weights), widths)
         return (gradient if len(self._rows) == len(levels) else gradient[self._rows]).contiguous()

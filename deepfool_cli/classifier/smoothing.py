@@ -5,10 +5,11 @@ activation's derivative is averaged over a width τ around its input z.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -19,17 +20,20 @@ SECANT_SPAN = 3  # a uniform average over ±3τ has about the spread of sigmoid(
 Activation = Callable[[Tensor], Tensor]
 
 
-def _logistic(f: Activation, z: Tensor, width: Tensor) -> Tensor:
-    return (z * width.reciprocal()).sigmoid_()
+# Each gives the gradient at z from the one at f(z). A width is a number where there is only one image.
 
 
-def _secant(f: Activation, z: Tensor, width: Tensor) -> Tensor:
+def _logistic(f: Activation, z: Tensor, gradient: Tensor, width: Tensor | float) -> Tensor:
+    return (z * (1 / width)).sigmoid_().mul_(gradient)
+
+
+def _secant(f: Activation, z: Tensor, gradient: Tensor, width: Tensor | float) -> Tensor:
     span = SECANT_SPAN * width
-    return f(z + span).sub_(f(z - span)).div_(2 * span)
+    return f(z + span).sub_(f(z - span)).div_(2 * span).mul_(gradient)
 
 
-def _straight_through(f: Activation, z: Tensor, width: Tensor) -> Tensor:
-    return torch.ones_like(z)
+def _straight_through(f: Activation, z: Tensor, gradient: Tensor, width: Tensor | float) -> Tensor:
+    return gradient
 
 
 SLOPES = {
@@ -47,14 +51,17 @@ class Smoothing(TorchFunctionMode):
         super().__init__()
         self._batch_size = batch_size
         self.watched: list[Tensor] = []  # for each activation in the order of the calls, [N, WATCHED_UNITS] of z
-        self.widths: Tensor | None = None  # [N, activations]: τ for the next backward pass, or None for the true one
+        self._widths: Sequence[Tensor | float] = ()
+
+    def use(self, widths: Tensor | None) -> None:
+        """τ for the next backward pass, [N, activations], or None for the true gradient."""
+        self._widths = () if widths is None else widths[0].tolist() if len(widths) == 1 else widths.T.unbind()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "").partition(".")[0]  # an exported graph calls "relu.default"
-        if (slope := SLOPES.get(name.strip("_"))) is None or not args or not self._is_per_image(z := args[0]):
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if (slope := slope_of(name)) is None or not args or not self._is_per_image(z := args[0]):
             return func(*args, **kwargs)
 
         others = args[1:]  # f must not hold z, whose backward node will hold f
@@ -62,13 +69,13 @@ class Smoothing(TorchFunctionMode):
         def f(values: Tensor) -> Tensor:
             return func(values, *others, **kwargs)
 
-        in_place = name.endswith("_") or kwargs.get("inplace")
+        in_place = name.partition(".")[0].endswith("_") or kwargs.get("inplace")
         before, layer = z.detach().clone() if in_place else z.detach(), len(self.watched)
         # Changed in place, a view has no backward node of its own.
         result = f(z.clone() if in_place and z._is_view() else z)
         if result.shape == before.shape and result.grad_fn:
             by_image = before if len(z) == self._batch_size else before.reshape(self._batch_size, -1)
-            self.watched.append(by_image[(slice(None), *_units(by_image.shape[1:], z.device))].float())
+            self.watched.append(watched(by_image))
             result.grad_fn.register_hook(partial(self._backward, layer, partial(slope, f, before), before.shape))
         return z.copy_(result) if in_place and z._is_view() else result
 
@@ -78,16 +85,33 @@ class Smoothing(TorchFunctionMode):
         return tracked and z.ndim > 1 and z.numel() > 0 and len(z) % self._batch_size == 0
 
     def _backward(
-        self, layer: int, slope: Activation, shape: torch.Size, inputs: tuple[Any, ...], outputs: tuple[Any, ...]
+        self,
+        layer: int,
+        slope: Callable[..., Tensor],
+        shape: torch.Size,
+        inputs: tuple[Any, ...],
+        outputs: tuple[Any, ...],
     ) -> tuple[Any, ...] | None:
-        if self.widths is None or layer >= self.widths.shape[1] or inputs[0] is None:
+        if layer >= len(self._widths) or inputs[0] is None:
             return None
-        width = self.widths[:, layer].repeat_interleave(shape[0] // self._batch_size)
-        return (slope(width.view(-1, *[1] * (len(shape) - 1))).mul_(outputs[0]), *inputs[1:])
+        if isinstance(width := self._widths[layer], Tensor):
+            width = width[:, None].expand(-1, shape[0] // self._batch_size).reshape(-1, *[1] * (len(shape) - 1))
+        return (slope(outputs[0], width), *inputs[1:])
 
 
 @cache
-def _units(shape: torch.Size, device: torch.device) -> tuple[Tensor, ...]:
-    chosen = torch.randint(math.prod(shape), (WATCHED_UNITS,), generator=torch.Generator().manual_seed(0), device="cpu")
-    # One axis at a time: torch.unravel_index imports sympy, which takes half a second.
-    return tuple((chosen // math.prod(shape[axis + 1 :]) % side).to(device) for axis, side in enumerate(shape))
+def slope_of(name: str) -> Callable[..., Tensor] | None:
+    return SLOPES.get(name.partition(".")[0].strip("_"))  # an exported graph calls "relu.default"
+
+
+def watched(z: Tensor) -> Tensor:
+    """The same units of each image, however z is laid out in memory."""
+    count, units = len(z), _offsets(z.shape[1:], z.stride()[1:], z.device)
+    span = 1 + sum((side - 1) * stride for side, stride in zip(z.shape[1:], z.stride()[1:], strict=True))
+    return z.as_strided((count, span), (z.stride(0), 1)).index_select(1, units)
+
+
+@cache
+def _offsets(shape: torch.Size, strides: tuple[int, ...], device: torch.device) -> Tensor:
+    chosen = np.random.default_rng(0).integers(math.prod(shape), size=WATCHED_UNITS)
+    return torch.from_numpy(np.dot(strides, np.unravel_index(chosen, shape))).to(device)

@@ -18,6 +18,15 @@ from .report import report
 from .streams import fill_closed_streams, one_line
 from .verify import verify
 
+# The first three would put all our threads on one core, and the others would make float32 verdicts inexact.
+HARMFUL_VARIABLES = (
+    "OMP_PROC_BIND",
+    "OMP_PLACES",
+    "GOMP_CPU_AFFINITY",
+    "DNNL_DEFAULT_FPMATH_MODE",
+    "ONEDNN_DEFAULT_FPMATH_MODE",
+)
+
 
 @click.group(
     commands=[attack, evaluate, verify, report, models], context_settings={"help_option_names": ["-h", "--help"]}
@@ -36,7 +45,7 @@ def deepfool() -> None:
 def main() -> NoReturn:
     signals.raise_on_signals()
     fill_closed_streams()
-    for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"):  # they would put all our threads on one core
+    for name in HARMFUL_VARIABLES:
         os.environ.pop(name, None)
     try:
         code = _run()

@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from .files.subset import stacked
 from .methods import plan
 from .methods.stage import Stage
 from .outcome import Outcome, outcomes
-from .rows import Rows, per_image, where_true
+from .rows import Rows, where_true
 from .verdict import Judge
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,13 @@ class Group(NamedTuple):
 Groups = dict[Stage[Any], Group]
 
 
-def deepfool(take: Take, judge: Judge, batch_size: int, pixel_budget: int) -> Iterator[list[Outcome]]:
+def deepfool(
+    take: Take,
+    judge: Judge,
+    batch_size: int,
+    pixel_budget: int,
+    turn: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> Iterator[list[Outcome]]:
     """Attack until `take` runs out, yielding who finished in each round. Their slots go to the next images."""
     stages = plan(judge.settings)
     groups: Groups = {}
@@ -47,11 +54,12 @@ def deepfool(take: Take, judge: Judge, batch_size: int, pixel_budget: int) -> It
     while True:
         sources = [source for group in groups.values() for source in group.batch.clean.sources]
         held, pixels = len(sources), sum(source.pixel_count for source in sources)
-        while len(sources) < batch_size and pixels < pixel_budget:
-            if (source := put_back.popleft() if put_back else take(not sources)) is None:
-                break
-            sources.append(source)
-            pixels += source.pixel_count
+        with turn():
+            while len(sources) < batch_size and pixels < pixel_budget:
+                if (source := put_back.popleft() if put_back else take(not sources)) is None:
+                    break
+                sources.append(source)
+                pixels += source.pixel_count
         if not sources:
             return
         try:
@@ -65,6 +73,8 @@ def deepfool(take: Take, judge: Judge, batch_size: int, pixel_budget: int) -> It
             log.info("out of memory: going on with a batch size of %d", batch_size)
             put_back.extendleft(reversed(sources))
             finished, groups = [], {}
+        if put_back and not groups:  # out here, the failed round's tensors have been let go
+            torch.cuda.empty_cache()
         yield finished
 
 
@@ -111,8 +121,8 @@ def _look(groups: list[Group], newcomers: list[Source], judge: Judge) -> tuple[B
 def _step(stage: Stage[Any], batch: Batch, state: Rows, probe: Probe, judge: Judge) -> Group:
     step, state = stage.step(batch, state, probe)
     r, cap = step.r, step.cap
-    if (stuck := ~(r.flatten(1).sum(1) + cap).isfinite()).any():
-        r, cap = r.masked_fill(per_image(stuck), 0), cap.masked_fill(stuck, 0)
+    stuck = ~(r.flatten(1).sum(1) + cap).isfinite()
+    r, cap = r.nan_to_num(0, 0, 0), cap.masked_fill(stuck, 0)
     on_grid = judge.settings.on_grid and not stage.in_floats
     point = render(batch.clean, r, cap, on_grid, on_grid == judge.settings.on_grid, stage.blind, judge.spread)
     gradients = probe.gradients_taken

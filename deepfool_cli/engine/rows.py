@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -16,13 +17,20 @@ class Rows:
         """The images at the ascending indices `rows`."""
 
         def taken(value: Any) -> Any:
-            if value is None or (isinstance(value, Tensor | list) and len(value) == len(rows)):
-                return value
+            if value is None:
+                return None
             if isinstance(value, list):
-                return [value[row] for row in rows.tolist()]
-            return value[rows] if isinstance(value, Rows) else value.index_select(0, rows)
+                return [value[row] for row in indices()]
+            if isinstance(value, Rows):
+                return type(value)(*map(taken, vars(value).values()))
+            return value.index_select(0, rows)
 
-        return type(self)(*map(taken, vars(self).values()))
+        indices = cache(rows.tolist)  # each call would wait for the device
+        return self if len(rows) == self._count() else taken(self)
+
+    def _count(self) -> int | None:
+        first = next(iter(vars(self).values()), None)
+        return first._count() if isinstance(first, Rows) else None if first is None else len(first)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

@@ -27,18 +27,27 @@ class StepSizer:
 
     def __init__(self, batch: Batch, w: Tensor, on_grid: bool) -> None:
         self._r, self.w, self.on_grid = batch.point.r, w, on_grid
-        self._subsets = batch.clean.pixel_subsets if batch.clean.resized.any() else None
+        # The model sees a crop, or a JPEG's own pixels, as they are. Only a resize needs the subsets.
+        resized = any(source.canvas and source.canvas.resizes for source in batch.clean.sources)
+        self._subsets = batch.clean.pixel_subsets if resized else None
         self._x, self.resized = batch.clean.x, batch.clean.resized
         self._source = batch.clean.x if self._subsets is None else self._subsets.pixels
         self._file_w, self._file_r = self._into_file(w), self._into_file(self._r)
-        self.gain_so_far = self._gain(self._file_r.clone(), self._bounds(batch.point.cap), on_grid)
+        self._weighted_w = w if self._subsets is None else self._file_w * per_image(self._subsets.weight)
+        if not any(source.canvas for source in batch.clean.sources):
+            self.gain_so_far = self._dot(batch.point.seen - self._x)
+        else:
+            self.gain_so_far = self._gain(self._file_r.clone(), self._bounds(batch.point.cap), on_grid)
 
     def step(self, heading: Tensor, gain: Tensor, keep: Tensor, cap: Tensor) -> Tensor:
         """clip(keep r + t heading), for the least t that has this gain."""
         # Equal gradients would all cross the threshold together, and change far more values than needed.
         step = heading * (1 + DITHER * noise.uniform(heading.shape[1:], heading.device)) if self.on_grid else heading
-        t = self._least(self._file_r * per_image(keep), self._into_file(step), cap, gain, self.on_grid)
-        r = torch.addcmul(self._r * per_image(keep), step, per_image(t))
+        bounds, kept = self._bounds(cap), self._r * per_image(keep)
+        if self._subsets is None:
+            return kept.addcmul_(step, per_image(self._least(kept, step, bounds, gain, self.on_grid))).clamp_(*bounds)
+        t = self._least(self._file_r * per_image(keep), self._into_file(step), bounds, gain, self.on_grid)
+        r = kept.addcmul_(step, per_image(t))
         # What is clipped off is dropped, or it would take many steps to unwind. A resize blurs r on its way
         # into the file, so there r and the file's bounds are not alike.
         clipped = r.clamp(*levels.bounds(self._x, per_image(cap), self.on_grid))
@@ -47,21 +56,21 @@ class StepSizer:
     def least_cap(self, gain: Tensor) -> Tensor:
         """The least L∞ bound within which some perturbation has this gain."""
         start, no_cap = torch.zeros_like(self._file_w), torch.full_like(gain, NO_CAP)
-        return self._least(start, self._file_w.sign(), no_cap, gain, rounded=False).clamp_max(NO_CAP)
+        return self._least(start, self._file_w.sign(), self._bounds(no_cap), gain, rounded=False).clamp_max(NO_CAP)
 
-    def _least(self, start: Tensor, step: Tensor, cap: Tensor, gain: Tensor, rounded: bool) -> Tensor:
+    def _least(self, start: Tensor, step: Tensor, bounds: tuple[Tensor, Tensor], gain: Tensor, rounded: bool) -> Tensor:
         """The least t at which start + t * step has this gain. The gain never falls as t grows."""
-        bounds, goal, point = self._bounds(cap), self.gain_so_far + gain, torch.empty_like(start)
+        goal, point = self.gain_so_far + gain, torch.empty_like(start)
 
         def gain_at(t: Tensor) -> Tensor:
             return self._gain(torch.addcmul(start, step, per_image(t), out=point), bounds, rounded)
 
         # Two guesses: the length in unclipped floats, and the one that moves the first value a level.
-        unrounded = (goal.abs() / self._dot(step)).clamp_min(1e-30)
+        unrounded = (goal.abs() / self._dot(step.clone())).clamp_min(1e-30)
         one_level = 1 / step.flatten(1).abs().amax(1) if rounded else unrounded
         low = torch.minimum(unrounded, one_level) / SEARCH_RANGE
         high = torch.maximum(unrounded, one_level) * SEARCH_RANGE
-        for _ in range(BISECTIONS):
+        for _ in range(BISECTIONS if rounded else BISECTIONS - 4):  # in floats, the secant below does the rest
             middle = low * (high / low).sqrt()
             enough = gain_at(middle) >= goal
             low, high = torch.where(enough, low, middle), torch.where(enough, middle, high)
@@ -75,7 +84,8 @@ class StepSizer:
         return self._dot(levels.change(r, *bounds, rounded))
 
     def _dot(self, r: Tensor) -> Tensor:
-        return (self._file_w * r).sum((1, 2, 3)) * (1.0 if self._subsets is None else self._subsets.weight)
+        """Overwrites `r`."""
+        return r.mul_(self._weighted_w).sum((1, 2, 3))
 
     def _bounds(self, cap: Tensor) -> tuple[Tensor, Tensor]:
         return levels.bounds(self._source, per_image(cap), self.on_grid)

@@ -72,8 +72,9 @@ class Judge:
             tensor_lead = self._lead_by_tensor_route(batch[rows])
             fooled = fooled.index_put((rows,), tensor_lead > clean.tolerance[rows])
             route_gap = route_gap.index_put((rows,), (lead[rows] - tensor_lead).nan_to_num(0).clamp_min(0))
-        if (improved := improved & fooled).any():
-            best = Best(point, logits.argmax(1), _confidence(logits), lead - route_gap).where(improved, best)
+        if any(flags := (improved := improved & fooled).tolist()):
+            new = Best(point, logits.argmax(1), _confidence(logits), lead - route_gap)
+            best = new if all(flags) else new.where(improved, best)
 
         leader, gaps = self._gaps(clean.top_class, batch.rivals.classes, logits, route_gap)
         return replace(batch, verdict=Verdict(leader, gaps, lead - route_gap, fooled, route_gap, fault), best=best)
@@ -118,12 +119,11 @@ class Judge:
         new = _without(logits, batch.clean.top_class).argmax(1) if self.target is None else batch.rivals.classes[:, 0]
         return pick(logits, new) - _without(logits, new).amax(1) - self.settings.margin
 
-    @torch.no_grad()
     def _lead_by_tensor_route(self, batch: Batch) -> Tensor:
         """A resized file must also fool the model when it is loaded as a tensor rather than by Pillow."""
         files = zip(batch.clean.sources, batch.point.renderings, strict=True)
         views = torch.stack(list(self.spread(lambda file: file[0].canvas.tensor_view(file[1].pixels), files)))
-        return self._lead(batch, self.network(views.to(self.network.device)))
+        return self._lead(batch, self.network.run(views.to(self.network.device)).logits)
 
 
 def _note(faults: Tensor, happened: Tensor, fault: Fault) -> Tensor:

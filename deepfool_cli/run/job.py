@@ -119,14 +119,15 @@ class Job:
     ) -> _Loaded:
         card = self.request.card()
         with _without_garbage_collection():
-            from ..classifier.device import choose_device
+            from ..classifier.device import as_current, choose_device
             from ..classifier.load import load
             from ..engine.attack import Attack
             from .naming import with_classes_named
             from .pipeline import Pipeline
 
             device = choose_device(self.device)
-            classifier = load(card, self.show_downloads)
+            with as_current(device):
+                classifier = load(card, self.show_downloads)
             if intake and labels:
                 inputs = {path: labels.of(path) for path in intake.offered or intake.met}
                 classifier = with_classes_named(classifier, self.request, stored, labels, inputs, intake.streaming)

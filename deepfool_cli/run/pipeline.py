@@ -40,7 +40,7 @@ class Pipeline:
         images_ahead = attack.lanes.count * attack.lanes.batch_size + cores()
         self._decoding, self._encoding = (Gate(images_ahead, pixel_budget()) for _ in range(2))
         # A lane with a batch keeps to the pixel budget itself. Lanes of one image each must share it.
-        self._attacking = Gate(attack.lanes.count, pixel_budget()) if attack.lanes.count > 1 else None
+        self._attacking = Gate(attack.lanes.count, pixel_budget()) if attack.lanes.batch_size == 1 else None
         self._codecs = ThreadPoolExecutor(cores(), initializer=use_threads, initargs=(1,))
         self._decoded: queue.SimpleQueue[tuple[Task, int, Future[Source]] | None] = queue.SimpleQueue()
         self._finished: queue.SimpleQueue[tuple[int, Future[Finished]] | BaseException | None] = queue.SimpleQueue()

@@ -50,6 +50,7 @@ class Verifier:
         classifier = load(
             describe(model or stored["model"], weights or (stored["weights"] if means_own else None), None, options)
         )
+        classifier.module.cpu()  # a card may have moved it
         names = {"class_names": run.manifest["model"].get("class_names")}  # no verdict depends on them
         different = model_differences(run.manifest["model"], describe_model(classifier) | names)
         if different and means_own:

@@ -1,5 +1,6 @@
 import os
 import random
+import time
 
 import pytest
 import torch
@@ -9,10 +10,10 @@ from torch import nn
 
 from deepfool_cli import attack, load_model
 from deepfool_cli.classifier import network
-from deepfool_cli.classifier import tuning as tuner
 from deepfool_cli.classifier.outputs import Logits, made_up_image
-from deepfool_cli.classifier.tuned_layers import Convolution, PackedConvolution
-from deepfool_cli.classifier.tuning import tune
+from deepfool_cli.classifier.tuned import tuning as tuner
+from deepfool_cli.classifier.tuned.layers import Convolution, PackedConvolution
+from deepfool_cli.classifier.tuned.tuning import tune
 from deepfool_cli.errors import UsageError
 from deepfool_cli.images.preprocessing import Preprocessing
 
@@ -39,13 +40,12 @@ def test_a_tuned_convolution_matches_torch_both_ways(kind, seed):
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["resnet18", "timm:resnet18.a1_in1k"])
+@pytest.mark.parametrize("name", ["resnet18", "timm:mobilenetv3_small_100.lamb_in1k", "hf:microsoft/resnet-50"])
 def test_real_weights_are_folded_and_the_original_is_untouched(name):
     classifier = load_model(name)
     before = {key: value.clone() for key, value in classifier.module.state_dict().items()}
     tuning = tune(classifier.module, made_up_image(classifier.preprocessing), half=False)
-    assert tuning.traced
-    assert not any("bn" in str(node.target) for node in tuning.module.module.graph.nodes)
+    assert not any(isinstance(layer, nn.BatchNorm2d) for layer in tuning.module.modules())
     assert all(torch.equal(value, before[key]) for key, value in classifier.module.state_dict().items())
 
 
@@ -55,7 +55,7 @@ def test_half_precision_gradients_leave_the_verdicts_exact(monkeypatch, caplog):
     exact = attack(model, batch(21))
     monkeypatch.setattr("deepfool_cli.api.UNTUNED_VALUES", 0)
     monkeypatch.setattr(network, "has_bfloat16", lambda device: True)
-    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    monkeypatch.setattr(tuner, "memory", lambda: 0)
     monkeypatch.setitem(network.BATCH_MULTIPLE, "cpu", 4)
     with caplog.at_level("DEBUG", "deepfool_cli"):
         half = attack(model, batch(21))
@@ -85,15 +85,43 @@ class ReadsBothSidesOfTheNorm(nn.Module):
 
 def test_a_norm_is_not_folded_into_an_output_that_others_read():
     tuning = tune(Logits(seeded(ReadsBothSidesOfTheNorm()), SMALL), made_up_image(SMALL), half=False)
-    assert tuning.traced and tuning.logit_error < 1e-5
+    assert tuning.plan.folded and tuning.logit_error < 1e-5
+
+
+class ReadsItsLayersWeights(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        return self.norm(self.conv(x)).mean((2, 3)) + self.conv.bias
 
 
 def test_a_copy_that_disagrees_is_not_used():
-    model = tiny()
-    model.register_forward_hook(lambda module, inputs, logits: logits.flip(1))  # tracing loses this hook
-    assert not tune(Logits(model, SMALL), made_up_image(SMALL), half=False).traced
-    result = attack(model, batch(5))
-    assert model(result.images / 255).argmax(1).tolist() == result.adv_class.tolist()
+    tuning = tune(Logits(seeded(ReadsItsLayersWeights()), SMALL), made_up_image(SMALL), half=False)
+    assert not tuning.plan.folded and tuning.logit_error < 1e-5
+
+
+def test_without_onednn_a_model_is_folded_but_keeps_torchs_layers(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
+    assert tune(Logits(rough(), SMALL), made_up_image(SMALL), half=True).plan == (True, None, torch.float32)
+
+
+class KeepsState(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = tiny()
+
+    def forward(self, x):
+        self.x = x
+        time.sleep(0.001)
+        return self.model(self.x)
+
+
+def test_lanes_do_not_share_what_a_model_keeps_on_itself(monkeypatch):
+    monkeypatch.setattr("deepfool_cli.api.UNTUNED_VALUES", 0)
+    result = attack(KeepsState(), batch(12), batch_size=1)
+    assert tiny()(result.images / 255).argmax(1).equal(result.adv_class)
 
 
 def test_a_model_that_mixes_its_batch_gets_one_image_at_a_time():

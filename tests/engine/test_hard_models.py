@@ -74,7 +74,7 @@ def test_smoothing_leaves_the_logits_and_the_papers_gradient_as_they_are():
     model, x = tiny(), batch(3).float().requires_grad_()
     classifier = plain_classifier(model, as_pictures(batch(3), None, True), None, None)
     probe = Probe.at(Network(classifier, torch.device("cpu"), exact_gradients=True), x)
-    assert torch.equal(probe.logits, probe.network(x))
+    assert torch.allclose(probe.logits, model(x / 255), atol=1e-5)
     (true,) = torch.autograd.grad(model(x / 255)[:, 0].sum(), x)
     first_class = torch.eye(5)[[0, 0, 0]]
     torch.testing.assert_close(probe.gradient(first_class), true)

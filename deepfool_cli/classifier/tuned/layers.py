@@ -4,6 +4,7 @@ The forward pass decides who is fooled, so it stays exact. The backward pass onl
 may run in half precision. One forward pass thus serves both the verdict and the gradient.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -82,6 +83,8 @@ class PackedConvolution(Convolution):
             self._backward = lambda gradient, _: convolve(gradient)
         elif layer.in_channels <= 4 and self.groups == 1 and self.dilation == (1, 1) and len(set(self.stride)) == 1:
             self._backward = _StemTranspose(self.backward_weight, self.stride[0], self.padding)
+        elif self.groups == 1 and self.dilation == (1, 1):
+            self._backward = _StridedTranspose(self.backward_weight, self.stride, self.padding)
 
     def exact(self, x: Tensor) -> Tensor:
         return self._forward(x)
@@ -106,6 +109,27 @@ class _StemTranspose:
         top, left = self.padding
         bottom, right = whole.shape[2] - top - shape[2], whole.shape[3] - left - shape[3]
         return nn.functional.pad(whole, (-left, -right, -top, -bottom))
+
+
+class _StridedTranspose:
+    """Each position within the stride is reached by its own part of the kernel, through an ordinary convolution."""
+
+    def __init__(self, weight: Tensor, stride: Any, padding: Any) -> None:
+        self.stride, self.padding, self.channels = stride, padding, weight.shape[1]
+        self.phases = {}
+        for top, left in itertools.product(*map(range, stride)):
+            if (part := weight[:, :, top :: stride[0], left :: stride[1]]).numel():
+                flipped = part.transpose(0, 1).flip(2, 3).contiguous(memory_format=CHANNELS_LAST)
+                self.phases[top, left] = _Packed(flipped, None, [size - 1 for size in part.shape[2:]], (1, 1), (1, 1), 1)
+
+    def __call__(self, gradient: Tensor, shape: torch.Size) -> Tensor:
+        (down, across), (above, beside) = self.stride, self.padding
+        padded = gradient.new_zeros(len(gradient), shape[2] + 2 * above, shape[3] + 2 * beside, self.channels)
+        padded = padded.permute(0, 3, 1, 2)
+        for (top, left), convolve in self.phases.items():
+            part = convolve(gradient)
+            padded[:, :, top::down, left::across][:, :, : part.shape[2], : part.shape[3]] = part
+        return padded[:, :, above : above + shape[2], beside : beside + shape[3]].contiguous(memory_format=CHANNELS_LAST)
 
 
 class _Packed:

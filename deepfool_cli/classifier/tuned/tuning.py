@@ -1,0 +1,141 @@
+"""The tuned copy of a model, and the check that it still is that model."""
+
+import copy
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...errors import UsageError, reason
+from ...machine import memory
+from ..outputs import Logits
+from .folding import fold_batch_norms, is_plain, replace_layers
+from .layers import CHANNELS_LAST, Convolution, Linear, PackedConvolution
+from .tape import Tape, record
+
+log = logging.getLogger(__name__)
+
+MAX_LOGIT_ERROR = 1e-4  # relative to the largest logit
+MIN_GRADIENT_COSINE = 0.98
+PACKING_MEMORY_SHARE = 1 / 20  # packing keeps up to five more copies of the weights, so large models go without
+
+
+class Plan(NamedTuple):
+    folded: bool
+    convolution: type[Convolution] | None  # None keeps torch's own layers
+    gradient_dtype: torch.dtype = torch.float32
+
+    def __str__(self) -> str:
+        layout = {Convolution: "channels-last", PackedConvolution: "packed", None: "plain layers"}[self.convolution]
+        parts = ["folded" if self.folded else "not folded", layout]
+        return f"{', '.join(parts)}, {str(self.gradient_dtype).removeprefix('torch.')} gradients"
+
+
+@dataclass(frozen=True)
+class Tuning:
+    module: Logits
+    logit_scale: float  # the largest logit on the test image
+    logit_error: float = 0.0  # against the original, relative to that
+    plan: Plan | None = None  # None for the original itself
+    tape: Tape | None = None  # the same model again, quicker for a single image
+
+
+def tune(original: Logits, image: Tensor, half: bool) -> Tuning:
+    """The fastest copy that agrees with `original` on `image`, or else `original` itself."""
+    expected_logits, expected_gradient = _answer(original, image)
+    scale = float(expected_logits.abs().max().nan_to_num(0, 0))
+    for plan in _plans(original, half):
+        try:
+            module, tape = _tuned_copy(original, plan, image)
+            logits, gradient = _answer(module, image)
+        except Exception as error:  # copying runs the user's code, which can raise anything
+            log.debug("not %s: %s", plan, reason(error))
+            continue
+        logit_error = float((logits - expected_logits).abs().max() / scale)
+        if agree(logits, expected_logits) and _point_alike(gradient, expected_gradient):
+            return Tuning(
+                module, scale, logit_error, plan, tape if tape and _is_true(tape, image, logits, gradient) else None
+            )
+        log.debug("not %s: it disagrees, and its logits differ by %.1e", plan, logit_error)
+    return untuned(original, image)
+
+
+@torch.no_grad()
+def untuned(original: Logits, image: Tensor) -> Tuning:
+    if not agree(logits := original(image), original(image)):
+        raise UsageError("the model answers the same image differently each time; turn its dropout or noise off")
+    return Tuning(original, float(logits.abs().max().nan_to_num(0, 0)))
+
+
+def agree(logits: Tensor, expected: Tensor) -> bool:
+    tolerance = MAX_LOGIT_ERROR * float(expected.abs().max().nan_to_num(0, 0))
+    return logits.shape == expected.shape and torch.allclose(logits, expected, 0, tolerance, equal_nan=True)
+
+
+def light_copy(module: Logits) -> Logits:
+    """Layers of its own, around the same weights. Nothing here writes to those."""
+    shared: dict[int, object] = {id(w): nn.Parameter(w.detach(), requires_grad=False) for w in module.parameters()}
+    shared |= {id(layer): layer for layer in module.modules() if isinstance(layer, Convolution | Linear)}
+    return copy.deepcopy(module, shared)
+
+
+def _plans(original: Logits, half: bool) -> list[Plan]:
+    """Fastest first."""
+    convolution: type[Convolution] | None = Convolution
+    if original.mean.is_cpu and not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        convolution = None  # without oneDNN, channels-last is the slower layout
+    elif original.mean.is_cpu and sum(w.nbytes for w in original.parameters()) < PACKING_MEMORY_SHARE * memory():
+        convolution = PackedConvolution
+    dtypes = [torch.bfloat16, torch.float32] if half and convolution else [torch.float32]
+    best = [Plan(True, convolution, dtype) for dtype in dtypes]
+    return list(dict.fromkeys([*best, Plan(False, convolution, dtypes[0]), Plan(True, None), Plan(False, None)]))
+
+
+def _point_alike(gradient: Tensor, expected: Tensor) -> bool:
+    """A model can be flat at the test image, and then its copy must be too."""
+    aligned = gradient @ expected >= MIN_GRADIENT_COSINE * gradient.norm() * expected.norm()
+    return bool(aligned and gradient.any() == expected.any())
+
+
+def _is_true(tape: Tape, image: Tensor, logits: Tensor, gradient: Tensor) -> bool:
+    seed = torch.zeros_like(logits)
+    seed[0], seed[-1] = 1, -1
+    with suppress(RuntimeError, TypeError):
+        played = tape.play(image)
+        its_gradient = played.gradient(seed[None], None).flatten().double()
+        return agree(played.logits[0], logits) and _point_alike(its_gradient, gradient)
+    return False
+
+
+def _answer(module: nn.Module, image: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits, and the gradient of the gap between the first and last class."""
+    image = image.clone().requires_grad_()
+    with torch.enable_grad():
+        logits = module(image)[0]
+        gap = logits[0] - logits[-1] + 0 * image.sum()  # a model may ignore its input
+    return logits.detach(), torch.autograd.grad(gap, image)[0].flatten().double()
+
+
+def _tuned_copy(original: Logits, plan: Plan, image: Tensor) -> tuple[Logits, Tape | None]:
+    tuned = light_copy(original)
+    if plan.folded:
+        fold_batch_norms(tuned, image)
+    new: dict[nn.Module, nn.Module] = {}
+    for layer in tuned.modules() if plan.convolution else ():
+        if isinstance(layer, nn.Conv2d) and is_plain(layer, nn.Conv2d) and plan.convolution:
+            if layer.padding_mode == "zeros" and isinstance(layer.padding, tuple):
+                layer.to(memory_format=CHANNELS_LAST)
+                new[layer] = plan.convolution(layer, plan.gradient_dtype)
+        elif isinstance(layer, nn.Linear) and is_plain(layer, nn.Linear) and plan.gradient_dtype != torch.float32:
+            new[layer] = Linear(layer, plan.gradient_dtype)
+        elif plan.folded and getattr(layer, "inplace", False):
+            layer.inplace = False  # type: ignore[assignment]  # smoothing needs the input, and would copy it
+    tape = None
+    if plan.convolution is PackedConvolution:
+        by_weight = {layer.weight: layer for layer in new.values() if isinstance(layer, Convolution)}
+        tape = record(tuned, image, by_weight, plan.gradient_dtype)
+    replace_layers(tuned, new)
+    return tuned, tape

@@ -3,7 +3,7 @@ BIN := .venv/bin
 PHOTOS ?= demo/photos
 SUITES ?= foolbox refine
 
-.PHONY: demo test quick lint models bench figures
+.PHONY: demo test quick lint models bench gpu figures
 
 demo: demo/photos
 	$(BIN)/deepfool attack demo/photos -o demo/out --overwrite -v
@@ -31,6 +31,12 @@ models: .venv/demo.installed
 bench: .venv/dev.installed demo/photos
 	$(BIN)/pip install --quiet --no-deps adv-lib==0.2.8 pyautoattack==0.2.0
 	$(BIN)/python -m benchmarks $(SUITES) --photos "$(PHOTOS)" $(ARGS)
+
+# On a machine with a GPU: checks the promise there, then prints the speed beside Foolbox.
+gpu: .venv/dev.installed demo/photos
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no CUDA GPU')"
+	$(BIN)/pytest tests/engine/test_devices.py tests/test_promise.py
+	$(MAKE) bench SUITES=foolbox ARGS="--model resnet50:IMAGENET1K_V1 $(ARGS)"
 
 figures: demo/photos
 	$(BIN)/python docs/figures.py demo/photos/chelsea.png

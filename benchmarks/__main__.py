@@ -10,7 +10,7 @@ import torch
 from deepfool_cli.images.find import Search
 from deepfool_cli.machine import cores
 
-from . import attacks, evaluation, hardened, process
+from . import attacks, evaluation, hardened, overheads, process, stand_in
 
 SUITES = {
     suite.__name__: suite
@@ -18,6 +18,7 @@ SUITES = {
         *(attacks.foolbox, attacks.refine, attacks.floats, attacks.linf, attacks.options, attacks.share),
         *(attacks.mnist, attacks.rho, process.startup, process.scale, process.large, process.page),
         *(hardened.hardened, evaluation.autoattack, evaluation.apgd),
+        *(overheads.routes, overheads.training, overheads.datasets, stand_in.busy),
     )
 }
 

@@ -1,20 +1,18 @@
 """Speed and size beside the peers."""
 
 import random
-import time
 from argparse import Namespace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 
 import deepfool_cli
-from deepfool_cli.classifier import network, probe
-from deepfool_cli.run.job import Job
+from deepfool_cli.machine import cores
 
 from . import peers
 from .contest import HEADER, Contest, Score
+from .overheads import timing_the_model
 
 
 def _photos(arguments: Namespace) -> Contest:
@@ -122,32 +120,7 @@ def rho(arguments: Namespace) -> None:
 def share(arguments: Namespace) -> None:
     """How much of the lanes' time goes to the model's own forward and backward passes."""
     contest = _photos(arguments)
-    spent: list[float] = []
-
-    def timed(function: Any) -> Any:
-        def wrapper(*inputs: Any) -> Any:
-            started = time.thread_time()
-            try:
-                return function(*inputs)
-            finally:
-                spent.append(time.thread_time() - started)
-
-        return wrapper
-
-    with (
-        patch.object(network.Network, "run", timed(network.Network.run)),
-        patch.object(probe.Probe, "gradient", timed(probe.Probe.gradient)),
-        patch.object(Job, "_work", autospec=True, side_effect=_counting_cpu(Job._work, total := [])),
-    ):
-        for size in ("model", "original"):
-            spent.clear()
-            print(contest.command(size=size), f"{sum(spent) / total[-1]:.0%} of CPU time in the model", sep="   ")
-
-
-def _counting_cpu(function: Any, totals: list[float]) -> Any:
-    def wrapper(*inputs: Any) -> None:
-        started = time.process_time()
-        function(*inputs)
-        totals.append(time.process_time() - started)
-
-    return wrapper
+    for size in ("model", "original"):
+        with timing_the_model() as spent:
+            score = contest.command(size=size, verified=False)
+        print(score, f"{sum(spent) * score.per_second / len(contest.crops) / cores():.0%} in the model", sep="   ")

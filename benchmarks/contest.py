@@ -67,6 +67,7 @@ class Contest:
         if not isinstance(images, Tensor):
             images = torch.from_numpy(np.stack([view(read(path, channels).pixels) for path in self.paths]))
             images = images.permute(0, 3, 1, 2).contiguous()
+            images = images.round().byte() if images.is_floating_point() else images
         self.crops = images
         self.plain: nn.Module = copy.deepcopy(self.classifier.module).to(device).eval()
         self.classes = self.answers(images / 255)
@@ -101,18 +102,18 @@ class Contest:
         order = float(options.get("norm", 2))
         return self._score(f"API {_flags(options)}", images, seconds, float(result.gradients.float().mean()), order)
 
-    def command(self, **options: Any) -> Score:
+    def command(self, verified: bool = True, **options: Any) -> Score:
         """Files to files, as `deepfool attack` runs it. The time leaves out only start-up."""
         settings = Settings.from_options(**options)
         job = Job(Request(settings, self.model, self.weights), self.device)
         with tempfile.TemporaryDirectory() as folder:
             job.run(from_arguments(self.paths, folder), False, folder, Silent())
             run = StoredRun.read(folder)
-            held = sum(_holds(Verifier(run, self.classifier, True), row) for row in run.rows)
+            held = verified and sum(_holds(Verifier(run, self.classifier, True), row) for row in run.rows)
         norms = [row["l2_model" if settings.norm == "2" else "linf_model"] or np.nan for row in run.rows]
         gradients = float(np.mean([row["gradients"] or 0 for row in run.rows]))
         count = len(run.rows)
-        holds = held / count if settings.on_grid else None
+        holds = held / count if settings.on_grid and verified else None
         return Score(f"deepfool {_flags(options)}", count / job.summary.seconds, gradients, torch.tensor(norms), holds)
 
     def evaluate(self, norm: str, radius: float, labels: Tensor) -> tuple[int, float, float]:

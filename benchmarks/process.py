@@ -32,19 +32,19 @@ def model():
 """
 
 
-def _measure(*command: str | Path, repeats: int = 1) -> tuple[float, float]:
+def measure(*command: str | Path, repeats: int = 1) -> tuple[float, float]:
     """The least seconds and peak megabytes (on Linux)."""
     outputs = (subprocess.check_output([sys.executable, "-c", MEASURE, *command]) for _ in range(repeats))
     return min((float(seconds), float(megabytes)) for seconds, megabytes in map(bytes.split, outputs))
 
 
 def startup(arguments: Namespace) -> None:
-    print(f"\n--help: {_measure(*DEEPFOOL, '--help', repeats=5)[0]:.3f} s")
-    imports, _ = _measure(sys.executable, "-c", "import torch, torchvision", repeats=5)
+    print(f"\n--help: {measure(*DEEPFOOL, '--help', repeats=5)[0]:.3f} s")
+    imports, _ = measure(sys.executable, "-c", "import torch, torchvision", repeats=5)
     with tempfile.TemporaryDirectory() as folder:
         photo = Path(folder, "photo.jpg")
         Image.open(arguments.paths[len(arguments.paths) // 2]).convert("RGB").resize((400, 300)).save(photo)
-        whole, _ = _measure(*DEEPFOOL, "attack", photo, "-o", f"{folder}/out", "-q", "--overwrite", repeats=5)
+        whole, _ = measure(*DEEPFOOL, "attack", photo, "-o", f"{folder}/out", "-q", "--overwrite", repeats=5)
     print(f"one small photo: {whole:.2f} s, which is {whole - imports:.2f} s more than importing torch and torchvision")
 
 
@@ -63,7 +63,7 @@ def scale(arguments: Namespace) -> None:
                 Image.fromarray(chance.integers(0, 256, (16, 16, 3), dtype=np.uint8)).save(path)
             made = count
             command = (*DEEPFOOL, "attack", f"{folder}/in", "-o", f"{folder}/{count}", "-qm", f"{folder}/small.toml")
-            (seconds, megabytes), (idle, _) = _measure(*command), _measure(*command, repeats=2)
+            (seconds, megabytes), (idle, _) = measure(*command), measure(*command, repeats=2)
             print(f"{count:7} files: {seconds:6.1f} s, peak {megabytes:.0f} MB; idle rerun {idle:.2f} s", flush=True)
 
 
@@ -83,7 +83,7 @@ def large(arguments: Namespace) -> None:
         codec = (time.perf_counter() - started) / 4
         print(f"\none decode and one level-1 PNG encode: {codec:.2f} s")
         for count in (8, 24):
-            seconds, megabytes = _measure(*DEEPFOOL, "attack", *photos[:count], "-o", f"{folder}/{count}", "-q")
+            seconds, megabytes = measure(*DEEPFOOL, "attack", *photos[:count], "-o", f"{folder}/{count}", "-q")
             each = seconds / count
             print(f"{count} photos: {each:.2f} s each with start-up, {each / codec:.2f}x; peak {megabytes:.0f} MB")
 
@@ -91,7 +91,7 @@ def large(arguments: Namespace) -> None:
 def page(arguments: Namespace) -> None:
     """A real run's rows, repeated to 50,000. Each has a link to its source, so any can get pictures."""
     with tempfile.TemporaryDirectory() as folder:
-        _measure(*DEEPFOOL, "attack", *arguments.paths[:16], "-o", f"{folder}/out", "-q")
+        measure(*DEEPFOOL, "attack", *arguments.paths[:16], "-o", f"{folder}/out", "-q")
         rows = StoredRun.read(f"{folder}/out").rows
         with open(f"{folder}/out/results.csv", "w", encoding="utf-8") as file:
             file.write(csv_header())
@@ -99,5 +99,5 @@ def page(arguments: Namespace) -> None:
                 row, link = rows[number % len(rows)], f"{folder}/ILSVRC2012_val_{number:08}.JPEG"
                 os.symlink(row["input"], link)
                 file.write(csv_line(row | {"input": link}))
-        seconds, _ = _measure(*DEEPFOOL, "report", f"{folder}/out", "--html", f"{folder}/page.html", "-q")
+        seconds, _ = measure(*DEEPFOOL, "report", f"{folder}/out", "--html", f"{folder}/page.html", "-q")
         print(f"\npage for 50,000 rows: {seconds:.1f} s, {os.path.getsize(f'{folder}/page.html') / 1e6:.1f} MB")

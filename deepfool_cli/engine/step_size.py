@@ -26,32 +26,34 @@ class StepSizer:
     """
 
     def __init__(self, batch: Batch, w: Tensor, on_grid: bool) -> None:
-        self._r, self.w, self.on_grid = batch.point.r, w, on_grid
+        clean, point = batch.clean, batch.point
+        self.w, self.on_grid, self.resized = w, on_grid, clean.resized
+        self._x, self._r = clean.x, point.r
         # The model sees a crop, or a JPEG's own pixels, as they are. Only a resize needs the subsets.
-        resized = any(source.canvas and source.canvas.resizes for source in batch.clean.sources)
-        self._subsets = batch.clean.pixel_subsets if resized else None
-        self._x, self.resized = batch.clean.x, batch.clean.resized
-        self._source = batch.clean.x if self._subsets is None else self._subsets.pixels
-        self._file_w, self._file_r = self._into_file(w), self._into_file(self._r)
-        self._weighted_w = w if self._subsets is None else self._file_w * per_image(self._subsets.weight)
-        if not any(source.canvas for source in batch.clean.sources):
-            self.gain_so_far = self._dot(batch.point.seen - self._x)
-        else:
-            self.gain_so_far = self._gain(self._file_r.clone(), self._bounds(batch.point.cap), on_grid)
+        resizes = any(source.canvas and source.canvas.resizes for source in clean.sources)
+        self._subsets = subsets = clean.pixel_subsets if resizes else None
+        self._source, self._file_w, self._file_r = clean.x, w, point.r
+        if subsets:
+            self._source, self._file_w = subsets.pixels, subsets.carry(w) * per_image(subsets.weight)
+            self._file_r = subsets.carry(point.r)
+        self._gain_so_far = self._gain(self._file_r.clone(), self._bounds(point.cap), on_grid)
 
     def step(self, heading: Tensor, gain: Tensor, keep: Tensor, cap: Tensor) -> Tensor:
-        """clip(keep r + t heading), for the least t that has this gain."""
-        # Equal gradients would all cross the threshold together, and change far more values than needed.
-        step = heading * (1 + DITHER * noise.uniform(heading.shape[1:], heading.device)) if self.on_grid else heading
+        """clip(keep r + t heading), for the least t that has this gain.
+
+        What is clipped off is dropped, or it would take many steps to unwind.
+        """
         bounds, kept = self._bounds(cap), self._r * per_image(keep)
-        if self._subsets is None:
-            return kept.addcmul_(step, per_image(self._least(kept, step, bounds, gain, self.on_grid))).clamp_(*bounds)
-        t = self._least(self._file_r * per_image(keep), self._into_file(step), bounds, gain, self.on_grid)
-        r = kept.addcmul_(step, per_image(t))
-        # What is clipped off is dropped, or it would take many steps to unwind. A resize blurs r on its way
-        # into the file, so there r and the file's bounds are not alike.
-        clipped = r.clamp(*levels.bounds(self._x, per_image(cap), self.on_grid))
-        return torch.where(per_image(self.resized), r, clipped)
+        if self.on_grid:  # equal gradients would all cross the threshold together, and change more values than needed
+            heading = heading * (1 + DITHER * noise.uniform(heading.shape[1:], heading.device))
+        if not self._subsets:
+            return kept.addcmul_(heading, per_image(self._least(kept, heading, bounds, gain, self.on_grid))).clamp_(
+                *bounds
+            )
+        t = self._least(self._file_r * per_image(keep), self._subsets.carry(heading), bounds, gain, self.on_grid)
+        r = kept.addcmul_(heading, per_image(t))
+        # A resize blurs r on its way into the file, so there the file's bounds say little about r.
+        return torch.where(per_image(self.resized), r, r.clamp(*levels.bounds(self._x, per_image(cap), self.on_grid)))
 
     def least_cap(self, gain: Tensor) -> Tensor:
         """The least L∞ bound within which some perturbation has this gain."""
@@ -60,7 +62,7 @@ class StepSizer:
 
     def _least(self, start: Tensor, step: Tensor, bounds: tuple[Tensor, Tensor], gain: Tensor, rounded: bool) -> Tensor:
         """The least t at which start + t * step has this gain. The gain never falls as t grows."""
-        goal, point = self.gain_so_far + gain, torch.empty_like(start)
+        goal, point = self._gain_so_far + gain, torch.empty_like(start)
 
         def gain_at(t: Tensor) -> Tensor:
             return self._gain(torch.addcmul(start, step, per_image(t), out=point), bounds, rounded)
@@ -85,10 +87,7 @@ class StepSizer:
 
     def _dot(self, r: Tensor) -> Tensor:
         """Overwrites `r`."""
-        return r.mul_(self._weighted_w).sum((1, 2, 3))
+        return r.mul_(self._file_w).sum((1, 2, 3))
 
     def _bounds(self, cap: Tensor) -> tuple[Tensor, Tensor]:
         return levels.bounds(self._source, per_image(cap), self.on_grid)
-
-    def _into_file(self, values: Tensor) -> Tensor:
-        return values if self._subsets is None else self._subsets.carry(values)

@@ -120,7 +120,9 @@ class _StridedTranspose:
         for top, left in itertools.product(*map(range, stride)):
             if (part := weight[:, :, top :: stride[0], left :: stride[1]]).numel():
                 flipped = part.transpose(0, 1).flip(2, 3).contiguous(memory_format=CHANNELS_LAST)
-                self.phases[top, left] = _Packed(flipped, None, [size - 1 for size in part.shape[2:]], (1, 1), (1, 1), 1)
+                self.phases[top, left] = _Packed(
+                    flipped, None, [size - 1 for size in part.shape[2:]], (1, 1), (1, 1), 1
+                )
 
     def __call__(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         (down, across), (above, beside) = self.stride, self.padding
@@ -129,7 +131,9 @@ class _StridedTranspose:
         for (top, left), convolve in self.phases.items():
             part = convolve(gradient)
             padded[:, :, top::down, left::across][:, :, : part.shape[2], : part.shape[3]] = part
-        return padded[:, :, above : above + shape[2], beside : beside + shape[3]].contiguous(memory_format=CHANNELS_LAST)
+        return padded[:, :, above : above + shape[2], beside : beside + shape[3]].contiguous(
+            memory_format=CHANNELS_LAST
+        )
 
 
 class _Packed:

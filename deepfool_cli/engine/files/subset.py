@@ -27,7 +27,8 @@ class PixelSubsets(Rows):
 
     def carry(self, r: Tensor) -> Tensor:
         """From the model's input into these pixels of the file."""
-        return self.rows[:, None] @ r @ self.columns[:, None].mT
+        wide = torch.bmm(r.flatten(1, 2), self.columns.mT).view_as(r)  # the channels in one product
+        return self.rows[:, None] @ wide
 
 
 def stacked(arrays: Sequence[Any], device: torch.device) -> Tensor:

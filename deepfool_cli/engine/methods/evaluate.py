@@ -18,7 +18,7 @@ from .refine import Effort, Refine
 from .shorten import Shorten
 from .stage import Stage
 
-MOST_GRADIENTS = 100
+MOST_GRADIENTS = 70
 # An image this many times as far as the next radius below it is plainly out of reach.
 PLAINLY_FAR, PLAINLY_FAR_IF_HARD = 1.5, 2.0
 LANDING = 1e-3

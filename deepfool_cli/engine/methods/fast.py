@@ -32,14 +32,16 @@ FIRST_RADIUS = 2.5 * 255  # the trust region is the size of an even change with 
 GROWTH = 1.6  # ... or this multiple of r, whichever is larger
 LOOK_AHEAD = 0.3  # see gradient.widths
 ALIGNED = 0.5  # an image is hard once the cosine between r and a gradient is less
-SURPRISE, FAR_SURPRISE = 0.05, 0.01  # a point this share of the clean gap past its aim is shortened
+# A point is shortened if it lands this share of the clean gap past its aim. Rounding alone scatters it on the grid.
+FAR_SURPRISE, SURPRISE, GRID_SURPRISE = 0.01, 0.05, 0.1
 SETTLING_GRADIENTS = 24
 
 
 def stages(settings: Settings) -> list[Stage[Any]]:
     def overshot(batch: Batch) -> Tensor:
         clean_gap = pick(batch.rivals.clean_gaps, batch.verdict.gaps.argmin(1))
-        surprise = torch.where(is_far(batch.point.r), FAR_SURPRISE, SURPRISE) * clean_gap
+        near = GRID_SURPRISE if settings.on_grid else SURPRISE
+        surprise = torch.where(is_far(batch.point.r), FAR_SURPRISE, near) * clean_gap
         return batch.best.lead > _first_overshoot(settings, batch, clean_gap) + surprise
 
     def settling(batch: Batch) -> Effort:

@@ -1,0 +1,111 @@
+"""What the parts around the model cost: other routes to the same network, data sets, and repeated calls."""
+
+import io
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import torchvision
+from PIL import Image
+from torch import nn
+
+import deepfool_cli
+from deepfool_cli.classifier.network import Network
+from deepfool_cli.classifier.probe import Probe
+
+from .contest import Contest
+from .process import DEEPFOOL, SMALL_MODEL, measure
+
+OPENCV = """
+import cv2, numpy as np, torch
+MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
+
+def preprocess(image):
+    width, height = (round(side * 256 / min(image.size)) for side in image.size)
+    top, left = (height - 224) // 2, (width - 224) // 2
+    pixels = cv2.resize(np.asarray(image), (width, height))[top : top + 224, left : left + 224]
+    return (torch.from_numpy(pixels).permute(2, 0, 1) / 255 - MEAN) / STD
+"""
+
+
+def routes(arguments: Namespace) -> None:
+    """microsoft/resnet-50 has the weights of timm's resnet50.a1_in1k."""
+    print()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "serve.py").write_text(OPENCV)
+        Path(folder, "opencv.toml").write_text('architecture = "resnet18"\npreprocess = "serve.py:preprocess"')
+        for pair in (("resnet18", f"{folder}/opencv.toml"), ("timm:resnet50.a1_in1k", "hf:microsoft/resnet-50")):
+            usual, other = (Contest(name, None, arguments.device, arguments.paths).command() for name in pair)
+            ratio = usual.per_second / other.per_second
+            print(f"{Path(pair[1]).name}: {ratio:.2f}x the time of {pair[0]}; {other.holds:.0%} hold", flush=True)
+
+
+@contextmanager
+def timing_the_model() -> Iterator[list[float]]:
+    spent: list[float] = []
+
+    def timed(function: Any) -> Any:
+        def wrapper(*inputs: Any) -> Any:
+            started = time.perf_counter()
+            result = function(*inputs)
+            spent.append(time.perf_counter() - started)
+            return result
+
+        return wrapper
+
+    with patch.object(Network, "run", timed(Network.run)), patch.object(Probe, "gradient", timed(Probe.gradient)):
+        yield spent
+
+
+def training(arguments: Namespace) -> None:
+    """The API on one batch of 32 small images after another, with made-up weights that change in between."""
+    torch.manual_seed(0)
+    resnet = torchvision.models.resnet18(num_classes=10)
+    resnet.conv1, resnet.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
+    layers = (nn.Conv2d(3, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU(), nn.Flatten())
+    small = [np.asarray(Image.open(path).convert("RGB").resize((32, 32))) for path in (arguments.paths * 32)[:32]]
+    x = torch.from_numpy(np.stack(small)).permute(0, 3, 1, 2).to(arguments.device) / 255
+    print()
+    for name, model in (("CIFAR ResNet-18", resnet), ("two convolutions", nn.Sequential(*layers, nn.Linear(2048, 10)))):
+        optimizer, seconds = torch.optim.SGD(model.to(arguments.device).parameters(), 0.02, momentum=0.9), 0.0
+        with timing_the_model() as spent:
+            for step in range(14):
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(x), torch.arange(32, device=x.device) % 10).backward()
+                optimizer.step()
+                if step >= 10:
+                    started = time.perf_counter()
+                    deepfool_cli.attack(model, x, format="npy")
+                    seconds += time.perf_counter() - started
+        print(f"{name}: {seconds / 4:.2f} s a call, {seconds / sum(spent):.2f}x the time of its passes", flush=True)
+
+
+def datasets(arguments: Namespace) -> None:
+    """50,000 images of 32 x 32 in three forms, and a linear model so that all but the model is measured."""
+    import pyarrow.parquet
+
+    pixels = np.random.default_rng(0).integers(0, 256, (arguments.count or 50_000, 32, 32, 3), dtype=np.uint8)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "small.py").write_text(SMALL_MODEL.replace("16", "32"))
+        Path(folder, "small.toml").write_text('architecture = "small.py:model"\nresize = 32\nmean = 0.5\n')
+        Path(folder, "folder").mkdir()
+        cells = []
+        for number, image in enumerate(pixels):
+            Image.fromarray(image).save(file := io.BytesIO(), "PNG")
+            Path(folder, f"folder/{number}.png").write_bytes(file.getvalue())
+            cells.append({"bytes": file.getvalue(), "path": None})
+        np.savez(f"{folder}/d.npz", images=pixels)
+        pyarrow.parquet.write_table(pyarrow.table({"image": cells}), f"{folder}/d.parquet")
+        print(f"\n{len(pixels)} images, {pixels.nbytes / 1e6:.0f} MB")
+        for name in ("folder", "d.npz", "d.parquet"):
+            options = ("-o", f"{folder}/out-{name[-3:]}", "-qm", f"{folder}/small.toml")
+            print(
+                "{}: {:.1f} s, peak {:.0f} MB".format(name, *measure(*DEEPFOOL, "attack", f"{folder}/{name}", *options))
+            )

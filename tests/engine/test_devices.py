@@ -1,0 +1,172 @@
+"""The GPU's path. The first tests use a real one where there is one; the rest stand in for it."""
+
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from support import batch, deepfool, environment, picture, rough, tiny
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from deepfool_cli import attack, load_model
+from deepfool_cli.classifier import device as devices
+from deepfool_cli.classifier.network import Network
+from deepfool_cli.engine import lanes, loop
+from deepfool_cli.engine.files.source import Source
+from deepfool_cli.engine.verdict import Judge
+from deepfool_cli.images.decode import Picture
+from deepfool_cli.settings import Settings
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
+
+
+@needs_gpu
+@pytest.mark.parametrize("options", ["", "--size model --norm inf --refine 5", "--format npy --method paper"])
+def test_what_a_gpu_writes_holds_on_the_cpu(options, inputs, out):
+    assert "on cuda" in deepfool("attack", inputs, "-o", out, *options.split()).stderr
+    assert "4 of 4" in deepfool("verify", out).stderr
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.LSTM(16, 5, batch_first=True)
+
+    def forward(self, x):
+        return 30 * self.rows(x.mean(1))[0].mean(1)
+
+
+@needs_gpu
+@pytest.mark.parametrize("make", [rough, Recurrent])
+def test_a_gpu_fools_the_cpus_model_and_repeats_itself(make):
+    model = make().eval()
+    first, second = (attack(model, batch(300), device="cuda") for _ in range(2))
+    assert first.success.any() and torch.equal(first.images, second.images)
+    assert model(first.images / 255).argmax(1)[first.success].equal(first.adv_class[first.success])
+
+
+CARD = torch.device("cpu", 1)
+WAITS = {"item", "tolist", "nonzero", "cpu", "__bool__", "__int__", "__float__"}
+
+
+class TwoDevices(TorchFunctionMode):
+    """Treats "cpu:1" as CUDA treats a card: mixing devices is an error, and reading a value waits for it."""
+
+    waits = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        leaves = tree_leaves((args, kwargs))
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        on_card = [getattr(tensor, "on_card", False) for tensor in tensors]
+        if func == torch.Tensor.device.__get__:
+            return CARD if on_card[0] else func(*args)
+        asked = [
+            torch.device(leaf)
+            for leaf in leaves
+            if isinstance(leaf, torch.device) or str(type(leaf) is str and leaf) == "cpu"
+        ]
+        if any(on_card):
+            assert name != "numpy"
+            self.waits += name in WAITS or (name == "__getitem__" and any(t.dtype == torch.bool for t in tensors[1:]))
+            takes_any_index = name in ("__getitem__", "__setitem__") and on_card[0]
+            at_home = [t for t, there in zip(tensors, on_card, strict=True) if not there and t.ndim]
+            assert not [t for t in at_home if not takes_any_index or t.is_floating_point()], name
+        result = func(*args, **kwargs)
+        there = CARD in asked if asked else any(on_card) and name != "cpu"
+        if name in ("to", "cpu") and there != on_card[0]:
+            result = result.clone()
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor):
+                tensor.on_card = there
+        return result
+
+
+def test_the_stand_in_refuses_to_mix_devices():
+    with TwoDevices(), pytest.raises(AssertionError, match="add"):
+        torch.ones(2).to(CARD) + torch.ones(2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        Settings(refine=3),
+        Settings(size="model", norm="inf", margin=0.1),
+        Settings(method="paper", format="jpeg"),
+        Settings(method="fgsm", target=2),
+        Settings.for_evaluation("2", (0.01,)),
+    ],
+    ids=lambda settings: settings.method,
+)
+def test_the_loop_never_mixes_devices_and_its_waits_do_not_grow_with_the_batch(settings, card):
+    classifier = load_model(card)
+    network = Network(classifier, torch.device("cpu"), exact_gradients=False, tuned=False)
+    network.device = CARD
+    for tensor in (*classifier.module.parameters(), *classifier.module.buffers()):
+        tensor.on_card = True
+    pictures = [Picture(np.array(picture(seed, (40, 30) if seed % 2 else (9, 9)))) for seed in range(64)]
+    sources = iter([Source.of(each, classifier.preprocessing, settings, None, None) for each in pictures])
+    with TwoDevices() as mode:
+        rounds = list(
+            loop.deepfool(lambda idle: next(sources, None), Judge(network, settings, settings.target, map), 64, 10**9)
+        )
+    assert sum(map(len, rounds)) == 64
+    print("WAITS", mode.waits / len(rounds))
+    assert mode.waits / len(rounds) < 32
+
+
+@pytest.mark.parametrize(
+    "words", ["CUBLAS_STATUS_ALLOC_FAILED", "CUDA error: out of memory", "GET was unable to find an engine to execute"]
+)
+def test_each_way_of_running_out_of_memory_is_retried_after_emptying_the_cache(words, monkeypatch):
+    emptied, model = [], tiny()
+
+    def hungry(module, inputs):
+        if len(inputs[0]) > 4:
+            raise RuntimeError(words)
+
+    model.register_forward_pre_hook(hungry)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    assert attack(model, batch(12), batch_size=12).success.all() and emptied
+
+
+def test_a_driver_that_is_too_old_is_named(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: warnings.warn("The driver is too old", stacklevel=1))
+    assert devices.choose_device(None).type == "cpu" and "The driver is too old" in caplog.text
+    with pytest.raises(ValueError, match="The driver is too old"):
+        devices.choose_device("cuda")
+
+
+def test_cuda_means_torchs_current_device(monkeypatch):
+    for name, value in {"is_available": True, "current_device": 2, "device_count": 4}.items():
+        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
+    monkeypatch.setattr(torch, "empty", lambda *shape, device: None)
+    assert devices.choose_device("cuda") == torch.device("cuda", 2)
+
+
+@pytest.mark.parametrize(("gibibytes", "batch_size"), [(4, 3), (80, 68), (800, 128)])
+def test_a_gpus_batch_follows_its_free_memory(gibibytes, batch_size, monkeypatch):
+    network = Network(load_model("resnet18"), torch.device("cpu"), exact_gradients=True)
+    network.device = torch.device("cuda", 0)
+    monkeypatch.setattr(network, "bytes_per_image", lambda: 160 << 20)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (gibibytes << 30, 0))
+    assert lanes.Lanes.fit(network, None, 10_000) == lanes.Lanes(3, batch_size, 1)
+
+
+def test_lanes_with_batches_repeat_themselves(card):
+    first, second = (attack(load_model(card), batch(200), format="npy") for _ in range(2))
+    assert torch.equal(first.images, second.images)
+
+
+def test_verdicts_stay_float32_when_onednn_is_told_otherwise():
+    program = """
+import deepfool_cli, support, torch
+model, x = deepfool_cli.load_model("resnet18"), support.batch(1, side=224)
+found = deepfool_cli.attack(model, x, labels=[0]).clean_prob
+assert torch.allclose(found, model.module.double()(x.double() / 255).softmax(1).max().double(), rtol=1e-4)
+"""
+    subprocess.run([sys.executable, "-c", program], env=environment(DNNL_DEFAULT_FPMATH_MODE="BF16"), check=True)

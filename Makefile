@@ -15,7 +15,8 @@ test: .venv/dev.installed
 
 # Under a minute: no outside data, and few real processes or real weights.
 quick: .venv/dev.installed
-	DEEPFOOL_TEST_DATA= $(BIN)/pytest -q -n 2 --dist worksteal tests/engine tests/images tests/run/test_labels.py \
+	DEEPFOOL_TEST_DATA= $(BIN)/pytest -q -n 2 --dist worksteal tests/engine/test_closed_forms.py tests/engine/test_loop.py \
+		tests/engine/test_hard_models.py tests/datasets tests/images tests/run/test_labels.py \
 		tests/run/test_output_folder.py tests/test_api.py tests/test_machine.py $(ARGS)
 
 lint: .venv/dev.installed

@@ -29,7 +29,7 @@ class Probe:
             activations[:, : len(watched)] = torch.stack(watched, 1)[: len(levels)]
         return cls(network, graph.logits, activations, graph, rows, torch.zeros_like(rows), rows)
 
-    def __getitem__(self, rows: Tensor) -> "Probe":
+    def __getitem__(self, rows: list[int]) -> "Probe":
         if len(rows) == len(self._rows):
             return self
         own = (self.logits[rows], self.activations[rows], self._graph, self._rows[rows])

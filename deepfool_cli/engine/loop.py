@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from .files.subset import stacked
 from .methods import plan
 from .methods.stage import Stage
 from .outcome import Outcome, outcomes
-from .rows import Rows, where_true
+from .rows import Rows
 from .verdict import Judge
 
 log = logging.getLogger(__name__)
@@ -85,21 +86,21 @@ def advance(
     # Later stages come first, so that rows stay in order as images move up.
     batch, probe = _look(list(groups.values())[::-1], newcomers, judge)
     end, retired = len(batch) - len(newcomers), judge.retires(batch)
-    passing = torch.arange(end, len(batch), device=judge.network.device)  # on their way to the next stage
+    passing = list(range(end, len(batch)))  # on their way to the next stage
     moved: Groups = {}
     for stage in stages:
-        rows, states = passing, [stage.start(batch[passing])] if len(passing) else []
+        rows, states = passing, [stage.start(batch[passing])] if passing else []
         if group := groups.get(stage):
-            rows = torch.cat([torch.arange(end - len(group.batch), end, device=rows.device), rows])
+            rows = [*range(end - len(group.batch), end), *rows]
             states, end = [group.state, *states], end - len(group.batch)
         if not states:
             continue
         part, state = batch[rows], Rows.join(states)
-        done = stage.done(part, state) | retired[rows]
-        passing = rows[done]
-        if len(staying := where_true(~done)):
-            moved[stage] = _step(stage, part[staying], state[staying], probe[rows[staying]], judge)
-    return outcomes(batch[passing], judge.settings) if len(passing) else [], moved
+        done = (stage.done(part, state) | retired[rows]).tolist()
+        passing = list(compress(rows, done))
+        if staying := [index for index, is_done in enumerate(done) if not is_done]:
+            moved[stage] = _step(stage, part[staying], state[staying], probe[[rows[i] for i in staying]], judge)
+    return outcomes(batch[passing], judge.settings) if passing else [], moved
 
 
 def _look(groups: list[Group], newcomers: list[Source], judge: Judge) -> tuple[Batch, Probe]:

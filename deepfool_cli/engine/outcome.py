@@ -47,6 +47,9 @@ def outcomes(batch: Batch, settings: Settings) -> list[Outcome]:
         clean_prob=clean.probability,
         iterations=batch.cost.iterations,
         gradients=batch.cost.gradients,
+        fault=batch.verdict.fault,
+        searched=distance(clean, batch.point, norm),
+        beaten=best.blind,
     )
     once_fooled = _by_image(
         l2=(best.l2.double() if settings.on_grid else change.norm(dim=1)) / 255,
@@ -60,17 +63,15 @@ def outcomes(batch: Batch, settings: Settings) -> list[Outcome]:
     )
     crops = best.seen.to(torch.uint8) if settings.on_grid else best.seen / 255
     results = []
-    for source, fault, metrics, found, searched, beaten, crop, rendering in zip(
+    for source, metrics, found, crop, rendering in zip(
         clean.sources,
-        batch.verdict.fault.tolist(),
         always,
         once_fooled,
-        distance(clean, batch.point, norm).tolist(),
-        best.blind.tolist(),
         crops.permute(0, 2, 3, 1).contiguous().cpu().numpy(),
         best.renderings,
         strict=True,
     ):
+        fault, searched, beaten = map(metrics.pop, ("fault", "searched", "beaten"))
         is_fooled = found["adv_class"] >= 0
         if beaten or (fault == Fault.BAD_GRADIENT and not is_fooled):
             metrics["gradient_check"] = "beaten" if beaten else "flat"
@@ -91,5 +92,7 @@ def outcomes(batch: Batch, settings: Settings) -> list[Outcome]:
 
 
 def _by_image(**columns: torch.Tensor) -> list[dict[str, Any]]:
-    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-    return [dict(zip(columns, row, strict=True)) for row in rows]
+    """In one trip from the device."""
+    kinds = [float if column.is_floating_point() else int for column in columns.values()]
+    rows = torch.stack([column.double() for column in columns.values()], 1).tolist()
+    return [{name: kind(value) for name, kind, value in zip(columns, kinds, row, strict=True)} for row in rows]

@@ -13,19 +13,17 @@ from torch import Tensor
 class Rows:
     """Each field is a tensor or a list with one entry an image, another `Rows`, or None."""
 
-    def __getitem__(self, rows: Tensor) -> Self:
+    def __getitem__(self, rows: list[int]) -> Self:
         """The images at the ascending indices `rows`."""
+        index = cache(lambda device: torch.tensor(rows, device=device))
 
         def taken(value: Any) -> Any:
-            if value is None:
-                return None
-            if isinstance(value, list):
-                return [value[row] for row in indices()]
             if isinstance(value, Rows):
                 return type(value)(*map(taken, vars(value).values()))
-            return value.index_select(0, rows)
+            if isinstance(value, list):
+                return [value[row] for row in rows]
+            return None if value is None else value.index_select(0, index(value.device))
 
-        indices = cache(rows.tolist)  # each call would wait for the device
         return self if len(rows) == self._count() else taken(self)
 
     def _count(self) -> int | None:
@@ -66,5 +64,6 @@ def pick(values: Tensor, columns: Tensor) -> Tensor:
     return values.gather(1, columns[:, None])[:, 0]
 
 
-def where_true(mask: Tensor) -> Tensor:
-    return mask.nonzero()[:, 0]
+def where_true(mask: Tensor) -> list[int]:
+    """This waits for the device, so rows are kept as lists from then on."""
+    return [row for row, is_true in enumerate(mask.tolist()) if is_true]

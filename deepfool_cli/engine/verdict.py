@@ -68,10 +68,10 @@ class Judge:
         route_gap = batch.verdict.tensor_route_gap
 
         improved = fooled & point.writable & NORMS[self.settings.norm].smaller(point, best.point)
-        if len(rows := where_true(improved & clean.has_tensor_route)):
+        if self.settings.size == "original" and (rows := where_true(improved & clean.has_tensor_route)):
             tensor_lead = self._lead_by_tensor_route(batch[rows])
-            fooled = fooled.index_put((rows,), tensor_lead > clean.tolerance[rows])
-            route_gap = route_gap.index_put((rows,), (lead[rows] - tensor_lead).nan_to_num(0).clamp_min(0))
+            fooled[rows], route_gap = tensor_lead > clean.tolerance[rows], route_gap.clone()
+            route_gap[rows] = (lead[rows] - tensor_lead).nan_to_num(0).clamp_min(0)
         if any(flags := (improved := improved & fooled).tolist()):
             new = Best(point, logits.argmax(1), _confidence(logits), lead - route_gap)
             best = new if all(flags) else new.where(improved, best)

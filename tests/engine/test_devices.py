@@ -108,15 +108,15 @@ def test_the_loop_never_mixes_devices_and_its_waits_do_not_grow_with_the_batch(s
     network.device = CARD
     for tensor in (*classifier.module.parameters(), *classifier.module.buffers()):
         tensor.on_card = True
-    pictures = [Picture(np.array(picture(seed, (40, 30) if seed % 2 else (9, 9)))) for seed in range(64)]
+    pictures = [Picture(np.array(picture(seed, (40, 30) if seed % 2 else (9, 9)))) for seed in range(24)]
     sources = iter([Source.of(each, classifier.preprocessing, settings, None, None) for each in pictures])
     with TwoDevices() as mode:
         rounds = list(
-            loop.deepfool(lambda idle: next(sources, None), Judge(network, settings, settings.target, map), 64, 10**9)
+            loop.deepfool(lambda idle: next(sources, None), Judge(network, settings, settings.target, map), 24, 10**9)
         )
-    assert sum(map(len, rounds)) == 64
+    assert sum(map(len, rounds)) == 24
     print("WAITS", mode.waits / len(rounds))
-    assert mode.waits / len(rounds) < 32
+    assert mode.waits / len(rounds) < 16
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,8 @@ class _Recorder(TorchFunctionMode):
         return result
 
 
-class _Convolve(NamedTuple):
+@dataclass(frozen=True)
+class _Convolve:
     layer: Convolution
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Backward]:

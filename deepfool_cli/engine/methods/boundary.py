@@ -8,7 +8,7 @@ from torch import Tensor
 from ...classifier.probe import Probe
 from ..batch import Batch
 from ..norms import Norm
-from ..rows import pick, where_true
+from ..rows import per_image, pick, where_true
 from .gradient import gap_gradient
 
 
@@ -30,7 +30,7 @@ def nearest_boundary(batch: Batch, probe: Probe, norm: Norm, slack: Tensor, widt
     rows = torch.arange(len(batch), device=w.device)
     for rank, columns in enumerate(order.T):
         # A rival with no gradient says nothing about the next one.
-        if not len(wanted := where_true((worth_a_gradient[:, rank] | nearest.isinf())[rows])):
+        if not (wanted := where_true((worth_a_gradient[:, rank] | nearest.isinf())[rows])):
             break
         rows, probe = rows[wanted], probe[wanted]
         column = columns[rows]
@@ -42,6 +42,7 @@ def nearest_boundary(batch: Batch, probe: Probe, norm: Norm, slack: Tensor, widt
         slopes[rows, column] = slope.nan_to_num(0, 0)
 
         distance = reach[rows, column] / slopes[rows, column]
-        nearer = where_true(distance < nearest[rows])
-        w[rows[nearer]], nearest[rows[nearer]], rival[rows[nearer]] = gradient[nearer], distance[nearer], column[nearer]
+        nearer = distance < nearest[rows]
+        w[rows] = torch.where(per_image(nearer), gradient, w[rows])
+        nearest[rows], rival[rows] = distance.where(nearer, nearest[rows]), column.where(nearer, rival[rows])
     return Boundary(rival, w, slopes)

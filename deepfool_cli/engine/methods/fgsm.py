@@ -46,9 +46,10 @@ class Fgsm(Stage[Bracket]):
     def step(self, batch: Batch, state: Bracket, probe: Probe) -> tuple[Step, Bracket]:
         state, r = self._narrowed(batch, state), batch.point.r
         epsilon = torch.where(state.enough.isinf(), state.too_small * GROWTH, (state.too_small + state.enough) / 2)
-        if len(rows := where_true(batch.cost.gradients == 0)):
+        if rows := where_true(batch.cost.gradients == 0):
             w = probe[rows].gradient(self._loss_weights(batch, probe.logits)[rows])
-            r = r.index_put((rows,), w / per_image(Linf().of(w)) * SATURATING)
+            r = r.clone()
+            r[rows] = w / per_image(Linf().of(w)) * SATURATING
             linear_guess = (batch.verdict.gaps.amin(1) + batch.clean.tolerance)[rows] / Linf().dual(w)
             epsilon[rows] = linear_guess / GROWTH
         return Step(r, (epsilon.ceil() if self.settings.on_grid else epsilon).clamp_max(NO_CAP)), state

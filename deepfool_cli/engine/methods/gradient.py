@@ -28,7 +28,7 @@ def gap_gradient(probe: Probe, rival: Tensor, leader: Tensor, widths: Tensor) ->
     """∇(f_rival − f_leader), or NaN where no attempt finds one."""
     w = probe.gap_gradient(rival, leader, widths)
     for seed, (distance, width) in enumerate(ESCAPES):
-        if not len(rows := where_true(~_usable(w))):
+        if not (rows := where_true(~_usable(w))):
             return w
         nearby = probe[rows].shifted(distance * noise.uniform(w.shape[1:], w.device, seed).sign())
         w[rows] = nearby.gap_gradient(rival[rows], leader[rows], widths[rows].maximum(width * _spread(nearby)))

@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PHOTOS ?= demo/photos
 SUITES ?= foolbox refine
+# OpenMP would otherwise spin on the cores that the other worker needs.
+PARALLEL_TESTS := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal
 
 .PHONY: demo test quick lint models bench gpu figures
 
@@ -11,11 +13,11 @@ demo: demo/photos
 	$(BIN)/deepfool report demo/out --html demo/report.html
 
 test: .venv/dev.installed
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(PARALLEL_TESTS) $(ARGS)
 
 # Under a minute: no outside data, and few real processes or real weights.
 quick: .venv/dev.installed
-	DEEPFOOL_TEST_DATA= $(BIN)/pytest -q -n 2 --dist worksteal tests/engine/test_closed_forms.py tests/engine/test_loop.py \
+	DEEPFOOL_TEST_DATA= $(PARALLEL_TESTS) -q tests/engine/test_closed_forms.py tests/engine/test_loop.py \
 		tests/engine/test_hard_models.py tests/datasets tests/images tests/run/test_labels.py \
 		tests/run/test_output_folder.py tests/test_api.py tests/test_machine.py $(ARGS)
 

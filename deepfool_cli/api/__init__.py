@@ -16,6 +16,7 @@ from ..classifier.load import load
 from ..classifier.model import Classifier
 from ..engine.attack import Attack
 from ..engine.files.source import Source
+from ..engine.lanes import SMALL_INPUT_VALUES
 from ..engine.outcome import Outcome
 from ..errors import UsageError
 from ..settings import Format, Method, Settings, Size
@@ -134,7 +135,10 @@ def attack(
                 for index, (picture, label) in enumerate(zip(pictures, classes, strict=True))
             )
             # A training loop brings new weights with each small batch, and tuning them would cost more than it saves.
-            tuned = isinstance(model, Classifier) or len(pictures) * pictures[0].pixels.size > UNTUNED_VALUES
+            values = pictures[0].pixels.size
+            tuned = (
+                isinstance(model, Classifier) or values > SMALL_INPUT_VALUES or len(pictures) * values > UNTUNED_VALUES
+            )
             job = Attack(classifier, settings, chosen, batch_size, len(pictures), tuned)
             found = _run(job, (replace(source, target=aim) for source, aim in zip(sources, aims, strict=True)))
     as_floats = isinstance(images, Tensor) and images.is_floating_point()

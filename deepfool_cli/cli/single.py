@@ -61,9 +61,7 @@ def _checked_input(output: str, options: dict[str, Any], out: Console) -> str:
     inputs, figure = options["inputs"], options["figure"]
     source = inputs[0] if len(inputs) == 1 else ""
     if source != "-" and (not datasets.exists(source) or os.path.isdir(source) or datasets.file_of(source)):
-        raise UsageError(
-            f"-o {output} writes one image, so give one image file, or - for stdin; for more, name a folder"
-        )
+        raise UsageError(f"-o {output} takes one image file, or - for stdin; for more, the output must be a folder")
     for name, flag in NEED_A_FOLDER.items():
         if options[name]:
             raise UsageError(f"{flag} needs an output folder, not -o {output}")

@@ -62,7 +62,7 @@ def test_half_precision_gradients_leave_the_verdicts_exact(monkeypatch, caplog):
         half = attack(model, batch(21))
     assert "on cpu: folded, channels-last, bfloat16 gradients" in caplog.text
     assert model(half.images / 255).argmax(1).tolist() == half.adv_class.tolist()
-    assert half.success.all() and half.l2.mean().item() == pytest.approx(exact.l2.mean().item(), rel=0.03)
+    assert half.success.all() and (half.l2 / exact.l2).median().item() == pytest.approx(1, rel=0.03)
 
 
 def test_weights_are_not_packed_when_memory_is_short(monkeypatch):

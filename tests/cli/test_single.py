@@ -21,7 +21,7 @@ def test_one_picture_goes_to_its_file_with_a_line_and_a_figure(attack, inputs, c
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("in -o x.png", "name a folder"),
+        ("in -o x.png", "must be a folder"),
         ("in/four.png -o in/four.png", "different files"),
         ("in/four.png -o x.png --format jpeg", "extension"),
         ("in/four.png -o out --figure f.png", "one image"),

@@ -26,7 +26,12 @@ def test_the_output_mirrors_the_input_with_every_column(attack, inputs, out):
         *("input", "output", "status", "l2", "iterations", "clean_class", "clean_name", "clean_prob", "adv_class"),
         *("adv_name", "adv_prob", "linf", "l2_model", "rho", "gradients", "label", "message"),
     ]
-    assert [column for column, cell in rows(out)[0].items() if not cell] == ["label", "message", "searched"]
+    assert [column for column, cell in rows(out)[0].items() if not cell] == [
+        "label",
+        "message",
+        "searched",
+        "gradient_check",
+    ]
     manifest = json.loads((out / "run.json").read_text())
     assert (manifest["format_version"], manifest["settings"]["method"]) == (2, "fast")
     assert manifest["model"]["preprocessing"]["crop"] == [16, 16] and manifest["versions"]["torch"] == torch.__version__

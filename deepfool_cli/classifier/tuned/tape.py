@@ -146,7 +146,9 @@ class _Relu(_Pointwise):
         kept = z.to(self.dtype, copy=True)
 
         def backward(gradient: Tensor, tau: float | None) -> list[Tensor]:
-            return [gradient * (kept > 0) if tau is None else smoothing.SLOPES["relu"](torch.relu, kept, gradient, tau)]
+            if tau is None:
+                return [torch.ops.aten.threshold_backward(gradient, kept, 0)]
+            return [smoothing.SLOPES["relu"](torch.relu, kept, gradient, tau)]
 
         return z.relu_() if self.in_place else z.relu(), backward
 

@@ -27,7 +27,9 @@ def train(epochs: int, learning_rate: float, adversarial: bool) -> None:
         for rows in (held_out + torch.randperm(len(images) - held_out)).split(100):
             x, y = images[rows], labels[rows]
             if adversarial:  # an image that the model gets wrong comes back unchanged
-                x = deepfool_cli.attack(model, x, labels=y, method="paper", format="npy").images
+                x = deepfool_cli.attack(
+                    model, x, labels=y, method="paper", candidates=3, max_iter=10, format="npy"
+                ).images
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x), y).backward()
             optimizer.step()

@@ -22,6 +22,7 @@ MOST_GRADIENTS = 70
 # An image this many times as far as the next radius below it is plainly out of reach.
 PLAINLY_FAR, PLAINLY_FAR_IF_HARD = 1.5, 2.0
 LANDING = 1e-3
+NARROW_MISS, POLISHING_GRADIENTS = 0.95, 20  # a stake above this is within about 2% of a radius
 
 
 def stages(settings: Settings) -> list[Stage[Any]]:
@@ -40,5 +41,17 @@ def stages(settings: Settings) -> list[Stage[Any]]:
         reach = 1.1 + share * torch.where(batch.survey.hard, 1.3, 0.5)
         return Effort((MOST_GRADIENTS * share**2).ceil().long(), pace=0.6 - 0.4 * share, reach=reach)
 
-    landing = Shorten(settings, LANDING, lambda batch: stake(batch) > 0)
-    return [*fast.stages(settings), Refine(settings, effort), landing, BlindSearch(settings)]
+    def polishing(batch: Batch) -> Effort:
+        """One slow, cool descent from the best point, which is often worth a last percent."""
+        share = stake(batch)
+        missed = (share > NARROW_MISS) & bool(settings.radii)
+        return Effort(POLISHING_GRADIENTS * missed, torch.full_like(share, 0.1), torch.zeros_like(share), heat=0.4)
+
+    return [
+        *fast.stages(settings),
+        Refine(settings, effort),
+        Shorten(settings, LANDING, lambda batch: stake(batch) > 0),
+        Refine(settings, polishing),
+        Shorten(settings, LANDING, lambda batch: stake(batch) > NARROW_MISS),
+        BlindSearch(settings),
+    ]

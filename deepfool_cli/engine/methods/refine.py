@@ -44,6 +44,7 @@ class Effort(NamedTuple):
     gradients: Tensor
     pace: Tensor  # of the cooling
     reach: Tensor  # rivals are tried up to this many times the nearest one's estimated distance
+    heat: float = 1.0  # at which the first descent starts
 
 
 def stages(settings: Settings) -> list[Stage[Any]]:
@@ -68,9 +69,9 @@ class Descent(Rows):
     least_size: Tensor
 
     @classmethod
-    def towards(cls, rival: Tensor) -> "Descent":
+    def towards(cls, rival: Tensor, heat: float = 1.0) -> "Descent":
         zero = torch.zeros_like(rival, dtype=torch.float32)
-        return cls(rival, zero.long(), zero + 1, zero, zero + torch.inf)
+        return cls(rival, zero.long(), zero + heat, zero, zero + torch.inf)
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,8 @@ class Refine(Stage[Refinement]):
         self._effort = effort
 
     def start(self, batch: Batch) -> Refinement:
-        gaps, (gradients, pace, reach) = batch.verdict.gaps, self._effort(batch)
-        descent = Descent.towards(gaps.argmin(1))
+        gaps, (gradients, pace, reach, heat) = batch.verdict.gaps, self._effort(batch)
+        descent = Descent.towards(gaps.argmin(1), heat)
         return Refinement(descent, one_hot(descent.rival, gaps.shape[1]), batch.cost.gradients + gradients, pace, reach)
 
     def done(self, batch: Batch, state: Refinement) -> Tensor:

@@ -59,7 +59,9 @@ def evaluate(output: str | None, **options: Any) -> int:
                 log_summary(job.summary, shard, found.search.passed_over, folder if output else None)
                 runs.append((folder, name))
         stored = [replace(StoredRun.read(folder), alias=None if output else name) for folder, name in runs]
-        if not options["shard"] and shard.total > 1 and any(run.unfinished for run in stored):
+        # Work left over from an earlier, larger job would never be finished, and then nobody would gate.
+        only_this_job = all(run.manifest["progress"]["inputs"] == job.summary.inputs for run in stored)
+        if not options["shard"] and shard.total > 1 and only_this_job and any(run.unfinished for run in stored):
             log.info("the last of the launcher's processes to finish will report")
             return 0
         return reporter(stored, out) or int(any(row["status"] == "error" for run in stored for row in run.rows))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import deepfool, rows
+from support import deepfool, rows, srun
 
 from deepfool_cli import load_model
 
@@ -125,3 +125,10 @@ def test_hardened_networks_stand_no_better_than_under_autoattack(name, data, tmp
     found = evaluate(tmp_path, "-m", data / f"hardened/{name}.toml", "--labels", "folders", *radii)
     for run in found["runs"]:
         assert 100 * run["robust_accuracy"][0]["accuracy"] <= known[run["norm"]]["autoattack_robust"] + 3
+
+
+def test_under_a_launcher_the_gate_is_left_only_to_a_process_that_can_finish(tmp_path, out):
+    grey_noise(tmp_path / "in", 20)
+    options = ("-m", linear_card(tmp_path), "-o", out, "--radius", "l2:0.05", "--fail-under", 0)
+    assert "will report" in srun(0, 2, "evaluate", tmp_path / "in", *options).stderr
+    assert "unfinished" in srun(0, 2, "evaluate", tmp_path / "in/00.png", *options, code=3).stderr

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -57,13 +58,13 @@ class Network:
         self._module, self._test_image = tuning.module, test_image
         self._tolerance = max(TOLERANCE[device.type], 4 * tuning.logit_error)
         self._usual_scale = tuning.logit_scale
-        self._tape = tuning.tape
+        self.tape = tuning.tape
         self.activation_count = len(self.run(255 * test_image).watched)
 
     def run(self, levels: Tensor) -> Pass:
         """A forward pass that can be followed by backward ones."""
-        if self._tape and len(levels) == 1:
-            played = self._tape.play(levels / 255)
+        if self.tape:
+            played = self.tape.play(levels / 255)
             return Pass(levels, played.logits, played.watched, lambda seed, widths: played.gradient(seed / 255, widths))
         levels = levels.detach().requires_grad_()
         with torch.enable_grad(), Smoothing(self.padded_size(len(levels))) as smoothing:
@@ -95,18 +96,29 @@ class Network:
         """What a forward and a backward pass take on a GPU, by trying them."""
         count, before = self.fixed_batch_size or MEASURED_IMAGES, torch.cuda.memory_allocated(self.device)
         torch.cuda.reset_peak_memory_stats(self.device)
-        done = self.run((255 * self._test_image).repeat(count, 1, 1, 1))
-        done.gradient(done.logits, None)
+        self.warm_up(count)
         return (torch.cuda.max_memory_allocated(self.device) - before) // count
 
     @torch.no_grad()
-    def takes_batches(self) -> bool:
-        """Whether an image gets the same answer beside another. Some models assume a batch of one."""
-        try:
-            beside_another = self._module(torch.cat([self._test_image, self._test_image.flip(3) / 2]))
-        except (RuntimeError, ValueError, AssertionError):
+    def try_batches(self) -> bool:
+        """Whether an image gets the same answer beside another. Some models assume a batch of one.
+
+        So may a tape, which was recorded with one image. It is then dropped.
+        """
+        pair, logits = torch.cat([self._test_image, self._test_image.flip(3) / 2]), None
+        with suppress(RuntimeError, ValueError, AssertionError):
+            logits = self._module(pair)
+        if logits is None or not agree(logits[:1], self._module(self._test_image)):
             return False
-        return agree(beside_another[:1], self._module(self._test_image))
+        with suppress(RuntimeError, IndexError):
+            if self.tape and agree(self.tape.play(pair).logits, logits):
+                return True
+        self.tape = None
+        return True
+
+    def warm_up(self, count: int) -> None:
+        done = self.run((255 * self._test_image).repeat(count, 1, 1, 1))
+        done.gradient(done.logits, None)
 
     def tolerance(self, logits: Tensor) -> Tensor:
         return self._tolerance * logits.abs().amax(1).clamp_min(self._usual_scale)

@@ -55,7 +55,7 @@ class Smoothing(TorchFunctionMode):
 
     def use(self, widths: Tensor | None) -> None:
         """τ for the next backward pass, [N, activations], or None for the true gradient."""
-        self._widths = () if widths is None else widths[0].tolist() if len(widths) == 1 else widths.T.unbind()
+        self._widths = by_layer(widths)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -76,7 +76,7 @@ class Smoothing(TorchFunctionMode):
         if result.shape == before.shape and result.grad_fn:
             by_image = before if len(z) == self._batch_size else before.reshape(self._batch_size, -1)
             self.watched.append(watched(by_image))
-            result.grad_fn.register_hook(partial(self._backward, layer, partial(slope, f, before), before.shape))
+            result.grad_fn.register_hook(partial(self._backward, layer, partial(slope, f, before)))
         return z.copy_(result) if in_place and z._is_view() else result
 
     def _is_per_image(self, z: Any) -> bool:
@@ -85,18 +85,22 @@ class Smoothing(TorchFunctionMode):
         return tracked and z.ndim > 1 and z.numel() > 0 and len(z) % self._batch_size == 0
 
     def _backward(
-        self,
-        layer: int,
-        slope: Callable[..., Tensor],
-        shape: torch.Size,
-        inputs: tuple[Any, ...],
-        outputs: tuple[Any, ...],
+        self, layer: int, slope: Callable[..., Tensor], inputs: tuple[Any, ...], outputs: tuple[Any, ...]
     ) -> tuple[Any, ...] | None:
         if layer >= len(self._widths) or inputs[0] is None:
             return None
-        if isinstance(width := self._widths[layer], Tensor):
-            width = width[:, None].expand(-1, shape[0] // self._batch_size).reshape(-1, *[1] * (len(shape) - 1))
-        return (slope(outputs[0], width), *inputs[1:])
+        return (slope(outputs[0], against(outputs[0], self._widths[layer])), *inputs[1:])
+
+
+def by_layer(widths: Tensor | None) -> list[Any]:
+    return [] if widths is None else widths[0].tolist() if len(widths) == 1 else list(widths.T)
+
+
+def against(z: Tensor, width: Tensor | float) -> Tensor | float:
+    """Each image's width, lined up with its rows of z."""
+    if not isinstance(width, Tensor):
+        return width
+    return width.to(z.dtype)[:, None].expand(-1, len(z) // len(width)).reshape(-1, *[1] * (z.ndim - 1))
 
 
 @cache

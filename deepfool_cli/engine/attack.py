@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 import torch
@@ -14,15 +14,18 @@ from ..classifier.network import Network
 from ..errors import UsageError, reason
 from ..machine import cores, pixel_budget
 from ..settings import Settings
+from .files.render import Spread
+from .files.source import Source
 from .lanes import Lanes, use_threads
-from .loop import Take, deepfool
+from .loop import Loop, Refill, Room, Rounds, deepfool, fill
 from .outcome import Outcome
 from .turns import Turns
 from .verdict import Judge
+from .worker import Worker
 
 
 class Attack:
-    """A classifier, tuned and ready to be attacked with the given settings."""
+    """A classifier, tuned and ready for one run with the given settings."""
 
     def __init__(
         self,
@@ -36,53 +39,79 @@ class Attack:
         self.settings = settings
         self.target = None if settings.target is None else classifier.classes.find(settings.target)
         self._model, self._streaming = classifier.module, image_count is None
+        self._pixel_budget = pixel_budget()
         with true_float32(device, self._model):
             try:
                 self.network = Network(classifier, device, exact_gradients=settings.method == "paper", tuned=tuned)
             except RuntimeError as error:
                 hint = "" if device.type == "cpu" else "; try --device cpu"
                 raise UsageError(f"cannot take the model's gradient on {device}: {reason(error)}{hint}") from error
-            self.lanes = Lanes.fit(self.network, batch_size, image_count)
+            self.lanes = Lanes.fit(self.network, batch_size, image_count, not classifier.preprocessing.own_view)
+            # Now, before the caller starts any threads.
+            self._workers = self._fork() if self.lanes.forked else []
 
     def run(
         self,
-        take: Take,
+        take: Callable[[bool], Source | None],
         deliver: Callable[[Outcome], None],
         wake: Callable[[], None] = lambda: None,
         stopping: threading.Event | None = None,
     ) -> None:
-        """Attack all that `take` gives. Both it and `deliver` are called from the lanes' threads.
+        """Attack all that `take` gives: see `fill`. Both it and `deliver` are called from the lanes' threads.
 
         If one lane fails, `wake` must make `take` return in the others. Setting `stopping` ends the work after
         the round in progress.
         """
         lanes, stopping = self.lanes, stopping or threading.Event()
-
-        turns = Turns(lanes.count)
         # Batches of one give the same results whichever lane takes them, and a stream's depend on its timing anyway.
-        in_turns = lanes.batch_size > 1 and not self._streaming
+        turns = Turns(lanes.count if lanes.batch_size > 1 and not self._streaming else 0)
 
-        def lane(number: int, judge: Judge) -> None:
-            with ExitStack() as stack:
-                stack.callback(turns.leave, number)
-                stack.enter_context(as_current(self.network.device))
-                use_threads(lanes.threads)
-                if lanes.count > 1:
-                    self.network.give_thread_own_layers()
-                turn = partial(turns.of, number) if in_turns else nullcontext
-                for finished in deepfool(take, judge, lanes.batch_size, pixel_budget() // lanes.count, turn):
+        def lane(number: int, loop: Loop) -> None:
+            def next_source(idle: bool) -> Source | None:
+                if (source := take(idle)) is None:
+                    turns.end()  # nothing is left to share out
+                return source
+
+            def refill(room: Room) -> list[Source]:
+                with turns.of(number):
+                    return fill(next_source, room)
+
+            with closing(loop(refill)) as rounds:
+                for finished in rounds:
                     for outcome in finished:
                         deliver(outcome)
                     if stopping.is_set():
                         return
 
         with ExitStack() as stack:
+            for worker in self._workers:
+                stack.callback(worker.close)
             stack.enter_context(true_float32(self.network.device, self._model))
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             helpers = stack.enter_context(ThreadPoolExecutor(cores(), initializer=use_threads, initargs=(1,)))
-            judge = Judge(self.network, self.settings, self.target, map if lanes.batch_size == 1 else helpers.map)
+            in_thread = partial(self._loop, map if lanes.batch_size == 1 else helpers.map)
+            loops = [*self._workers, *[in_thread] * (lanes.count - len(self._workers))]
             running = stack.enter_context(ThreadPoolExecutor(lanes.count))
-            stack.callback(wake)
-            stack.callback(stopping.set)
-            for future in as_completed([running.submit(lane, number, judge) for number in range(lanes.count)]):
+            for callback in (wake, turns.end, stopping.set):
+                stack.callback(callback)
+            for future in as_completed([running.submit(lane, *numbered) for numbered in enumerate(loops)]):
                 future.result()
+
+    def _loop(self, spread: Spread, refill: Refill) -> Rounds:
+        use_threads(self.lanes.threads)
+        if self.lanes.count > 1 and not self.network.tape:
+            self.network.give_thread_own_layers()
+        judge = Judge(self.network, self.settings, self.target, spread)
+        with as_current(self.network.device):
+            yield from deepfool(refill, judge, self.lanes.batch_size, self._pixel_budget // self.lanes.count)
+
+    def _fork(self) -> list[Worker]:
+        """A lane that cannot have a process gets a thread."""
+        threads, workers = torch.get_num_threads(), []
+        torch.set_num_threads(1)
+        self.network.warm_up(min(2, self.lanes.batch_size))  # so that the workers share one layout of the weights
+        with suppress(OSError):
+            for _ in range(self.lanes.count):
+                workers.append(Worker(partial(self._loop, map)))
+        torch.set_num_threads(threads)
+        return workers

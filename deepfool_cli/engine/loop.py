@@ -2,8 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from itertools import compress
 from typing import Any, NamedTuple
@@ -26,8 +25,28 @@ from .verdict import Judge
 
 log = logging.getLogger(__name__)
 
-# take(idle) gives the next image, or None. Unless the loop is idle, None may also mean "none is ready yet".
-Take = Callable[[bool], Source | None]
+
+class Room(NamedTuple):
+    """What a batch can still take. The last image may overrun `pixels`."""
+
+    images: int
+    pixels: int
+    idle: bool  # the batch is empty
+
+
+Refill = Callable[[Room], list[Source]]
+Rounds = Generator[list[Outcome], None, None]  # who finished in each
+Loop = Callable[[Refill], Rounds]
+
+
+def fill(take: Callable[[bool], Source | None], room: Room) -> list[Source]:
+    """take(idle) gives the next image, or None. Unless the loop is idle, None may also mean "none is ready yet"."""
+    sources: list[Source] = []
+    pixels = room.pixels
+    while len(sources) < room.images and pixels > 0 and (source := take(room.idle and not sources)):
+        sources.append(source)
+        pixels -= source.pixel_count
+    return sources
 
 
 class Group(NamedTuple):
@@ -41,26 +60,19 @@ class Group(NamedTuple):
 Groups = dict[Stage[Any], Group]
 
 
-def deepfool(
-    take: Take,
-    judge: Judge,
-    batch_size: int,
-    pixel_budget: int,
-    turn: Callable[[], AbstractContextManager[object]] = nullcontext,
-) -> Iterator[list[Outcome]]:
-    """Attack until `take` runs out, yielding who finished in each round. Their slots go to the next images."""
+def deepfool(refill: Refill, judge: Judge, batch_size: int, pixel_budget: int) -> Rounds:
+    """Attack until the images run out. As images finish, their slots go to the next ones."""
     stages = plan(judge.settings)
     groups: Groups = {}
     put_back: deque[Source] = deque()
     while True:
         sources = [source for group in groups.values() for source in group.batch.clean.sources]
-        held, pixels = len(sources), sum(source.pixel_count for source in sources)
-        with turn():
-            while len(sources) < batch_size and pixels < pixel_budget:
-                if (source := put_back.popleft() if put_back else take(not sources)) is None:
-                    break
-                sources.append(source)
-                pixels += source.pixel_count
+        held = len(sources)
+        room = Room(batch_size - held, pixel_budget - sum(source.pixel_count for source in sources), not held)
+        if put_back:
+            sources += fill(lambda _: put_back.popleft() if put_back else None, room)
+        elif room.idle or batch_size > 1:  # a full batch asks too, so that lanes keep their turns
+            sources += refill(room)
         if not sources:
             return
         try:

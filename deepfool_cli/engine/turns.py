@@ -13,14 +13,14 @@ class Turns:
     @contextmanager
     def of(self, lane: int) -> Iterator[None]:
         with self._changed:
-            self._changed.wait_for(lambda: self._queue[0] == lane)
+            self._changed.wait_for(lambda: not self._queue or self._queue[0] == lane)
         yield
         with self._changed:
-            self._queue.remove(lane)
-            self._queue.append(lane)
+            self._queue.rotate(-1)
             self._changed.notify_all()
 
-    def leave(self, lane: int) -> None:
+    def end(self) -> None:
+        """From now on, no lane waits."""
         with self._changed:
-            self._queue.remove(lane)
+            self._queue.clear()
             self._changed.notify_all()

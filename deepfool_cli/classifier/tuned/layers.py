@@ -4,7 +4,6 @@ The forward pass decides who is fooled, so it stays exact. The backward pass onl
 may run in half precision. One forward pass thus serves both the verdict and the gradient.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,18 @@ import torch
 from torch import Tensor, nn
 
 CHANNELS_LAST = torch.channels_last
+LARGE_PRODUCT = 1 << 24  # multiplications; oneDNN first compiles a kernel for each new shape
+
+
+def has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """torch gives float32 products to MKL, which on an AMD processor has less than half of oneDNN's speed."""
+    if x.is_cpu and x.dtype == torch.float32 and x.numel() * len(weight) >= LARGE_PRODUCT and has_onednn():
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return nn.functional.linear(x, weight, bias)
 
 
 class _FrozenLayer(torch.autograd.Function):
@@ -29,17 +40,17 @@ class Linear(nn.Module):
     def __init__(self, layer: nn.Linear, gradient_dtype: torch.dtype) -> None:
         super().__init__()
         self.weight, self.bias = layer.weight, layer.bias
-        self.backward_weight = nn.Buffer(layer.weight.detach().to(gradient_dtype))
+        self.backward_weight = nn.Buffer(layer.weight.detach().T.to(gradient_dtype))
 
     def forward(self, x: Tensor) -> Tensor:
         # Flattened out here: a view made inside a custom function cannot be changed in place afterwards.
         return _FrozenLayer.apply(x.reshape(-1, x.shape[-1]), self).view(*x.shape[:-1], -1)
 
     def exact(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.weight, self.bias)
+        return linear(x, self.weight, self.bias)
 
     def transposed(self, gradient: Tensor, shape: torch.Size) -> Tensor:
-        return gradient.to(self.backward_weight.dtype) @ self.backward_weight
+        return linear(gradient.to(self.backward_weight.dtype), self.backward_weight)
 
 
 class Convolution(nn.Module):
@@ -53,9 +64,10 @@ class Convolution(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return _FrozenLayer.apply(x.contiguous(memory_format=CHANNELS_LAST), self)
+        return _FrozenLayer.apply(x, self)
 
     def exact(self, x: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=CHANNELS_LAST)
         return torch.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
 
     def transposed(self, gradient: Tensor, shape: torch.Size) -> Tensor:
@@ -81,59 +93,33 @@ class PackedConvolution(Convolution):
             flipped = self.backward_weight.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
             convolve = _Packed(flipped, None, padding, self.stride, self.dilation, self.groups)
             self._backward = lambda gradient, _: convolve(gradient)
-        elif layer.in_channels <= 4 and self.groups == 1 and self.dilation == (1, 1) and len(set(self.stride)) == 1:
-            self._backward = _StemTranspose(self.backward_weight, self.stride[0], self.padding)
         elif self.groups == 1 and self.dilation == (1, 1):
             self._backward = _StridedTranspose(self.backward_weight, self.stride, self.padding)
 
     def exact(self, x: Tensor) -> Tensor:
-        return self._forward(x)
+        return self._forward(x.contiguous(memory_format=CHANNELS_LAST))
 
     def transposed(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         return self._backward(gradient.to(self.backward_weight.dtype).contiguous(memory_format=CHANNELS_LAST), shape)
 
 
-class _StemTranspose:
-    """Three colour channels leave a vector unit mostly idle. So compute each position within the stride as
-    a channel of its own, with an ordinary convolution, and interleave the results."""
-
-    def __init__(self, weight: Tensor, stride: int, padding: Any) -> None:
-        height, width = weight.shape[2:]
-        padded = nn.functional.pad(weight, (0, -width % stride, 0, -height % stride))
-        phases = nn.functional.pixel_unshuffle(padded, stride).transpose(0, 1).flip(2, 3)
-        self.convolve = _Packed(phases, None, [size - 1 for size in phases.shape[2:]], (1, 1), (1, 1), 1)
-        self.stride, self.padding = stride, padding
-
-    def __call__(self, gradient: Tensor, shape: torch.Size) -> Tensor:
-        whole = nn.functional.pixel_shuffle(self.convolve(gradient), self.stride)
-        top, left = self.padding
-        bottom, right = whole.shape[2] - top - shape[2], whole.shape[3] - left - shape[3]
-        return nn.functional.pad(whole, (-left, -right, -top, -bottom))
-
-
 class _StridedTranspose:
-    """Each position within the stride is reached by its own part of the kernel, through an ordinary convolution."""
+    """Each position within the stride is reached by its own part of the kernel. One ordinary convolution computes
+    them all as channels, which also keeps a vector unit busy when there are only three colours."""
 
     def __init__(self, weight: Tensor, stride: Any, padding: Any) -> None:
-        self.stride, self.padding, self.channels = stride, padding, weight.shape[1]
-        self.phases = {}
-        for top, left in itertools.product(*map(range, stride)):
-            if (part := weight[:, :, top :: stride[0], left :: stride[1]]).numel():
-                flipped = part.transpose(0, 1).flip(2, 3).contiguous(memory_format=CHANNELS_LAST)
-                self.phases[top, left] = _Packed(
-                    flipped, None, [size - 1 for size in part.shape[2:]], (1, 1), (1, 1), 1
-                )
+        self.stride, self.padding, (_, self.channels, height, width) = stride, padding, weight.shape
+        self.phases = down, across = min(stride[0], height), min(stride[1], width)
+        padded = nn.functional.pad(weight, (0, -width % across, 0, -height % down))
+        parts = padded.unflatten(3, (-1, across)).unflatten(2, (-1, down)).permute(3, 5, 1, 0, 2, 4).flatten(0, 2)
+        self.convolve = _Packed(parts.flip(2, 3), None, [size - 1 for size in parts.shape[2:]], (1, 1), (1, 1), 1)
 
     def __call__(self, gradient: Tensor, shape: torch.Size) -> Tensor:
-        (down, across), (above, beside) = self.stride, self.padding
-        padded = gradient.new_zeros(len(gradient), shape[2] + 2 * above, shape[3] + 2 * beside, self.channels)
-        padded = padded.permute(0, 3, 1, 2)
-        for (top, left), convolve in self.phases.items():
-            part = convolve(gradient)
-            padded[:, :, top::down, left::across][:, :, : part.shape[2], : part.shape[3]] = part
-        return padded[:, :, above : above + shape[2], beside : beside + shape[3]].contiguous(
-            memory_format=CHANNELS_LAST
-        )
+        parts = self.convolve(gradient).permute(0, 2, 3, 1).unflatten(3, (*self.phases, self.channels)).transpose(2, 3)
+        (count, rows, down, columns, across, _), (top, left) = parts.shape, self.padding
+        whole = gradient.new_zeros(count, rows + 1, self.stride[0], columns + 1, self.stride[1], self.channels)
+        whole[:, :rows, :down, :columns, :across] = parts
+        return whole.flatten(3, 4).flatten(1, 2)[:, top : top + shape[2], left : left + shape[3]].permute(0, 3, 1, 2)
 
 
 class _Packed:

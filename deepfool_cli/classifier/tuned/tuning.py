@@ -4,7 +4,7 @@ import copy
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from ...errors import UsageError, reason
 from ...machine import memory
 from ..outputs import Logits
 from .folding import fold_batch_norms, is_plain, replace_layers
-from .layers import CHANNELS_LAST, Convolution, Linear, PackedConvolution
+from .layers import CHANNELS_LAST, Convolution, Linear, PackedConvolution, has_onednn
 from .tape import Tape, record
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Tuning:
     logit_scale: float  # the largest logit on the test image
     logit_error: float = 0.0  # against the original, relative to that
     plan: Plan | None = None  # None for the original itself
-    tape: Tape | None = None  # the same model again, quicker for a single image
+    tape: Tape | None = None  # the same model again, and quicker
 
 
 def tune(original: Logits, image: Tensor, half: bool) -> Tuning:
@@ -85,7 +85,7 @@ def light_copy(module: Logits) -> Logits:
 def _plans(original: Logits, half: bool) -> list[Plan]:
     """Fastest first."""
     convolution: type[Convolution] | None = Convolution
-    if original.mean.is_cpu and not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+    if original.mean.is_cpu and not has_onednn():
         convolution = None  # without oneDNN, channels-last is the slower layout
     elif original.mean.is_cpu and sum(w.nbytes for w in original.parameters()) < PACKING_MEMORY_SHARE * memory():
         convolution = PackedConvolution
@@ -103,7 +103,7 @@ def _point_alike(gradient: Tensor, expected: Tensor) -> bool:
 def _is_true(tape: Tape, image: Tensor, logits: Tensor, gradient: Tensor) -> bool:
     seed = torch.zeros_like(logits)
     seed[0], seed[-1] = 1, -1
-    with suppress(RuntimeError, TypeError):
+    with suppress(RuntimeError, TypeError, KeyError):
         played = tape.play(image)
         its_gradient = played.gradient(seed[None], None).flatten().double()
         return agree(played.logits[0], logits) and _point_alike(its_gradient, gradient)
@@ -129,13 +129,14 @@ def _tuned_copy(original: Logits, plan: Plan, image: Tensor) -> tuple[Logits, Ta
             if layer.padding_mode == "zeros" and isinstance(layer.padding, tuple):
                 layer.to(memory_format=CHANNELS_LAST)
                 new[layer] = plan.convolution(layer, plan.gradient_dtype)
-        elif isinstance(layer, nn.Linear) and is_plain(layer, nn.Linear) and plan.gradient_dtype != torch.float32:
+        elif isinstance(layer, nn.Linear) and is_plain(layer, nn.Linear):
             new[layer] = Linear(layer, plan.gradient_dtype)
         elif plan.folded and getattr(layer, "inplace", False):
             layer.inplace = False  # type: ignore[assignment]  # smoothing needs the input, and would copy it
     tape = None
     if plan.convolution is PackedConvolution:
-        by_weight = {layer.weight: layer for layer in new.values() if isinstance(layer, Convolution)}
-        tape = record(tuned, image, by_weight, plan.gradient_dtype)
+        by_weight: Any = {layer.weight: layer for layer in new.values()}
+        # Not on the image that it is checked with: what a tape cannot see into, it takes for a constant.
+        tape = record(tuned, image.flip(3) / 2, by_weight, plan.gradient_dtype)
     replace_layers(tuned, new)
     return tuned, tape

@@ -85,6 +85,7 @@ def axis(length: int, resized: int, start: int, crop: int, interpolation: str, a
 class Canvas:
     def __init__(self, picture: Picture, preprocessing: Preprocessing, settings: Settings) -> None:
         self.picture, self.preprocessing, self.on_grid = picture, preprocessing, settings.on_grid
+        self._settings = settings
         self.quality = settings.quality if settings.format == "jpeg" else None
         height, width = size = picture.pixels.shape[:2]
         if self.quality and max(size) > encode.MAX_JPEG_SIDE:
@@ -104,6 +105,10 @@ class Canvas:
             for length, resized, window in zip(size, self.resized, self.window, strict=True)
         )
         self.strip_height = max(8, STRIP_VALUES // picture.pixels[0].size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process works the axes out again, which is quicker than being sent them."""
+        return Canvas, (self.picture, self.preprocessing, self._settings)
 
     def pixel_subset(self) -> PixelSubset:
         rows, columns = self.rows, self.columns

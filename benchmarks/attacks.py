@@ -12,7 +12,7 @@ from deepfool_cli.machine import cores
 
 from . import peers
 from .contest import HEADER, Contest, Score
-from .overheads import timing_the_model
+from .tally import model_passes
 
 
 def _photos(arguments: Namespace) -> Contest:
@@ -121,6 +121,7 @@ def share(arguments: Namespace) -> None:
     """How much of the lanes' time goes to the model's own forward and backward passes."""
     contest = _photos(arguments)
     for size in ("model", "original"):
-        with timing_the_model() as spent:
+        with model_passes() as (passes, spent):
             score = contest.command(size=size, verified=False)
-        print(score, f"{sum(spent) * score.per_second / len(contest.crops) / cores():.0%} in the model", sep="   ")
+        in_model = spent.total * score.per_second / len(contest.crops) / cores()
+        print(score, f"{passes.total / len(contest.crops):.1f} forward passes, {in_model:.0%} in the model", sep="   ")

@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 import deepfool_cli
-from deepfool_cli.classifier.network import Network
 from deepfool_cli.errors import ImageError
 from deepfool_cli.images.decode import read, to_pillow
 from deepfool_cli.report import evidence
@@ -26,6 +24,7 @@ from deepfool_cli.run.verify import Verifier
 from deepfool_cli.settings import Settings
 
 from . import peers
+from .tally import model_passes
 
 
 @dataclass(frozen=True)
@@ -119,14 +118,8 @@ class Contest:
     def evaluate(self, norm: str, radius: float, labels: Tensor) -> tuple[int, float, float]:
         """How many images stand, the seconds, and the forward passes an image. From files, without start-up."""
         job = Job(Request(Settings.for_evaluation(norm, (radius,)), self.model, self.weights), self.device)
-        job.keeps_images, passes = False, []
-        forward = Network.run
-
-        def counted(network: Network, levels: Tensor) -> Any:
-            passes.append(len(levels))
-            return forward(network, levels)
-
-        with tempfile.TemporaryDirectory() as folder, patch.object(Network, "run", counted):
+        job.keeps_images = False
+        with tempfile.TemporaryDirectory() as folder, model_passes() as (passes, _):
             paths = list(self.paths) or [f"{folder}/{number}.png" for number in range(len(self.crops))]
             for path, crop in zip(paths, () if self.paths else self.crops, strict=False):
                 to_pillow(crop.permute(1, 2, 0).numpy()).save(path)
@@ -137,7 +130,7 @@ class Contest:
             job.run(from_arguments(paths, f"{folder}/out"), False, f"{folder}/out", Silent())
             run = StoredRun.read(f"{folder}/out")
         assert not evidence.objections(run), evidence.objections(run)
-        return sum(evidence.standing(run, radius)), job.summary.seconds, sum(passes) / len(paths)
+        return sum(evidence.standing(run, radius)), job.summary.seconds, passes.total / len(paths)
 
     def bounded_peer(self, peer: peers.Peer, labels: Tensor, batch_size: int) -> tuple[int, float, float]:
         """The same for a peer that keeps within the radius. It gets only the images that the model has right."""

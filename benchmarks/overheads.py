@@ -4,11 +4,7 @@ import io
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -17,11 +13,10 @@ from PIL import Image
 from torch import nn
 
 import deepfool_cli
-from deepfool_cli.classifier.network import Network
-from deepfool_cli.classifier.probe import Probe
 
 from .contest import Contest
 from .process import DEEPFOOL, SMALL_MODEL, measure
+from .tally import model_passes
 
 OPENCV = """
 import cv2, numpy as np, torch
@@ -47,23 +42,6 @@ def routes(arguments: Namespace) -> None:
             print(f"{Path(pair[1]).name}: {ratio:.2f}x the time of {pair[0]}; {other.holds:.0%} hold", flush=True)
 
 
-@contextmanager
-def timing_the_model() -> Iterator[list[float]]:
-    spent: list[float] = []
-
-    def timed(function: Any) -> Any:
-        def wrapper(*inputs: Any) -> Any:
-            started = time.perf_counter()
-            result = function(*inputs)
-            spent.append(time.perf_counter() - started)
-            return result
-
-        return wrapper
-
-    with patch.object(Network, "run", timed(Network.run)), patch.object(Probe, "gradient", timed(Probe.gradient)):
-        yield spent
-
-
 def training(arguments: Namespace) -> None:
     """The API on one batch of 32 small images after another, with made-up weights that change in between."""
     torch.manual_seed(0)
@@ -75,7 +53,7 @@ def training(arguments: Namespace) -> None:
     print()
     for name, model in (("CIFAR ResNet-18", resnet), ("two convolutions", nn.Sequential(*layers, nn.Linear(2048, 10)))):
         optimizer, seconds = torch.optim.SGD(model.to(arguments.device).parameters(), 0.02, momentum=0.9), 0.0
-        with timing_the_model() as spent:
+        with model_passes() as (_, spent):
             for step in range(14):
                 optimizer.zero_grad()
                 nn.functional.cross_entropy(model(x), torch.arange(32, device=x.device) % 10).backward()
@@ -84,7 +62,7 @@ def training(arguments: Namespace) -> None:
                     started = time.perf_counter()
                     deepfool_cli.attack(model, x, format="npy")
                     seconds += time.perf_counter() - started
-        print(f"{name}: {seconds / 4:.2f} s a call, {seconds / sum(spent):.2f}x the time of its passes", flush=True)
+        print(f"{name}: {seconds / 4:.2f} s a call, {seconds / spent.total:.2f}x the time of its passes", flush=True)
 
 
 def datasets(arguments: Namespace) -> None:

@@ -5,23 +5,20 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 from PIL import Image
 
 from deepfool_cli.results import StoredRun, csv_header, csv_line
 
 DEEPFOOL = (sys.executable, "-m", "deepfool_cli")
-# A forked child starts with its parent's peak, so the measuring is left to a small process in between.
-MEASURE = """
-import resource, subprocess, sys, time
-started = time.perf_counter()
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
-"""
 SMALL_MODEL = """
 import torch
 
@@ -33,9 +30,26 @@ def model():
 
 
 def measure(*command: str | Path, repeats: int = 1) -> tuple[float, float]:
-    """The least seconds and peak megabytes (on Linux)."""
-    outputs = (subprocess.check_output([sys.executable, "-c", MEASURE, *command]) for _ in range(repeats))
-    return min((float(seconds), float(megabytes)) for seconds, megabytes in map(bytes.split, outputs))
+    """The least seconds, and the peak megabytes of the command and its workers, with shared pages counted once."""
+    return min(_measure(command) for _ in range(repeats))
+
+
+def _measure(command: Sequence[str | Path]) -> tuple[float, float]:
+    peak, ended = 0, threading.Event()
+
+    def watch(process: psutil.Process) -> None:
+        nonlocal peak
+        while not ended.wait(0.25):
+            with suppress(psutil.Error):
+                family = (process, *process.children())
+                peak = max(peak, sum(member.memory_full_info().pss for member in family))
+
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as run:
+        threading.Thread(target=watch, args=(psutil.Process(run.pid),), daemon=True).start()
+    ended.set()
+    assert not run.returncode, command
+    return time.perf_counter() - started, peak / 1e6
 
 
 def startup(arguments: Namespace) -> None:

@@ -119,6 +119,8 @@ def test_float_labels_are_whole_numbers_or_refused():
 
 
 PRECISION = """
+import contextlib
+from deepfool_cli.classifier import device as devices
 from support import *
 from deepfool_cli import attack
 
@@ -132,6 +134,12 @@ def with_flags(x):
         return x
 
 assert attack(Wrapped(tiny(), with_flags), batch(1)).success
+
+devices.as_current = lambda device: contextlib.nullcontext()  # a GPU's settings need no GPU
+with devices.true_float32(torch.device("cuda"), tiny()):
+    with_flags(None)
+    assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+assert torch.backends.cudnn.allow_tf32
 """
 
 

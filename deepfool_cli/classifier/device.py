@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -54,6 +54,18 @@ def as_current(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
+@contextmanager
+def on_own_stream(device: torch.device) -> Iterator[None]:
+    """On a GPU, the calling thread then waits only for its own work, and other threads' goes on meanwhile."""
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(as_current(device))
+            torch.cuda.synchronize()  # the model was made on another stream
+            stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
+            stack.callback(torch.cuda.synchronize)
+        yield
+
+
 def has_bfloat16(device: torch.device) -> bool:
     """Whether bfloat16 is native. Emulated, it is slower than float32."""
     if device.type == "cuda":
@@ -87,9 +99,17 @@ def true_float32(device: torch.device, model: torch.nn.Module) -> Iterator[None]
         # A level that has been set no longer follows the one above it, even once it is set back. So start at
         # the top, and touch only those that then still differ.
         for level in levels:
+            if level is backends.cudnn and _is_tf32_by_the_old_switch(level):
+                change(level, "allow_tf32", False)  # a model's `cudnn.flags` fails if the two kinds of switch differ
             if any(each.fp32_precision in ("tf32", "bf16") for each in levels) and (
                 level is backends or level.fp32_precision != "ieee"
             ):
                 change(level, "fp32_precision", "ieee")
         with as_current(device):
             yield
+
+
+def _is_tf32_by_the_old_switch(cudnn: Any) -> bool:
+    with suppress(RuntimeError):  # the program has used the new ones
+        return cudnn.allow_tf32
+    return False

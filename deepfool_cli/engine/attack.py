@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from ..classifier.device import as_current, true_float32
+from ..classifier.device import on_own_stream, true_float32
 from ..classifier.model import Classifier
 from ..classifier.network import Network
 from ..errors import UsageError, reason
@@ -90,7 +90,10 @@ class Attack:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             helpers = stack.enter_context(ThreadPoolExecutor(cores(), initializer=use_threads, initargs=(1,)))
             in_thread = partial(self._loop, map if lanes.batch_size == 1 else helpers.map)
-            loops = [*self._workers, *[in_thread] * (lanes.count - len(self._workers))]
+            loops: list[Loop] = [*self._workers, *[in_thread] * (lanes.count - len(self._workers))]
+            if lanes.count == 1 and threading.current_thread() is threading.main_thread():
+                # Another thread would start a second OpenMP pool, which makes both slow to wake.
+                return lane(0, in_thread)
             running = stack.enter_context(ThreadPoolExecutor(lanes.count))
             for callback in (wake, turns.end, stopping.set):
                 stack.callback(callback)
@@ -99,10 +102,10 @@ class Attack:
 
     def _loop(self, spread: Spread, refill: Refill) -> Rounds:
         use_threads(self.lanes.threads)
-        if self.lanes.count > 1 and not self.network.tape:
-            self.network.give_thread_own_layers()
         judge = Judge(self.network, self.settings, self.target, spread)
-        with as_current(self.network.device):
+        with on_own_stream(self.network.device):
+            if self.lanes.count > 1 and not self.network.tape:
+                self.network.give_thread_own_layers()
             yield from deepfool(refill, judge, self.lanes.batch_size, self._pixel_budget // self.lanes.count)
 
     def _fork(self) -> list[Worker]:

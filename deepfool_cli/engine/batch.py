@@ -11,7 +11,6 @@ from torch import Tensor
 
 from .files.canvas import Rendering
 from .files.source import Source
-from .files.subset import PixelSubsets
 from .rows import Rows
 
 
@@ -30,7 +29,7 @@ class Clean(Rows):
     sources: list[Source]
     x: Tensor  # [N, C, H, W]: what the model sees of the source
     activations: Tensor  # [N, layers, units]: see `Probe`
-    pixel_subsets: PixelSubsets | None  # None where every file holds exactly the model's input
+    subset_pixels: Tensor | None  # see `PixelSubset`; None where every file holds exactly the model's input
     resized: Tensor  # the model sees the file through a resize
     has_tensor_route: Tensor  # and the file must also fool it when torchvision loads it as a tensor
     top_class: Tensor

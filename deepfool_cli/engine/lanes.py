@@ -1,6 +1,7 @@
 """Fitting the loop to the machine: how large a batch, and how many loops side by side."""
 
 import sys
+import threading
 from dataclasses import dataclass
 
 import torch
@@ -65,4 +66,5 @@ def use_threads(count: int) -> None:
     """Set how many threads torch uses for the calling thread's work."""
     torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
     torch.set_num_threads(count)
-    unbind_thread()
+    if threading.current_thread() is not threading.main_thread():
+        unbind_thread()

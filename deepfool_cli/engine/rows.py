@@ -16,13 +16,16 @@ class Rows:
     def __getitem__(self, rows: list[int]) -> Self:
         """The images at the ascending indices `rows`."""
         index = cache(lambda device: torch.tensor(rows, device=device))
+        span = slice(rows[0], rows[-1] + 1) if rows and rows[-1] - rows[0] < len(rows) else None  # needs no copy
 
         def taken(value: Any) -> Any:
             if isinstance(value, Rows):
                 return type(value)(*map(taken, vars(value).values()))
+            if value is None or span:
+                return value if value is None else value[span]
             if isinstance(value, list):
                 return [value[row] for row in rows]
-            return None if value is None else value.index_select(0, index(value.device))
+            return value.index_select(0, index(value.device))
 
         return self if len(rows) == self._count() else taken(self)
 

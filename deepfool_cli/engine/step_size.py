@@ -11,6 +11,7 @@ from torch import Tensor
 from . import noise
 from .batch import Batch
 from .files import levels
+from .files.subset import Carrier
 from .rows import per_image
 
 NO_CAP = 255.0
@@ -30,12 +31,13 @@ class StepSizer:
         self.w, self.on_grid, self.resized = w, on_grid, clean.resized
         self._x, self._r = clean.x, point.r
         # The model sees a crop, or a JPEG's own pixels, as they are. Only a resize needs the subsets.
-        resizes = any(source.canvas and source.canvas.resizes for source in clean.sources)
-        self._subsets = subsets = clean.pixel_subsets if resizes else None
-        self._source, self._file_w, self._file_r = clean.x, w, point.r
-        if subsets:
-            self._source, self._file_w = subsets.pixels, subsets.carry(w) * per_image(subsets.weight)
-            self._file_r = subsets.carry(point.r)
+        self._carry, self._source, self._file_w, self._file_r = None, clean.x, w, point.r
+        if any(source.canvas and source.canvas.resizes for source in clean.sources):
+            assert clean.subset_pixels is not None
+            subsets = [source.pixel_subset for source in clean.sources]
+            self._carry, self._source = Carrier(subsets, w.device), clean.subset_pixels
+            self._file_w = self._carry(w) * per_image(w.new_tensor([subset.weight for subset in subsets]))
+            self._file_r = self._carry(point.r)
         self._gain_so_far = self._gain(self._file_r.clone(), self._bounds(point.cap), on_grid)
 
     def step(self, heading: Tensor, gain: Tensor, keep: Tensor, cap: Tensor) -> Tensor:
@@ -46,11 +48,11 @@ class StepSizer:
         bounds, kept = self._bounds(cap), self._r * per_image(keep)
         if self.on_grid:  # equal gradients would all cross the threshold together, and change more values than needed
             heading = heading * (1 + DITHER * noise.uniform(heading.shape[1:], heading.device))
-        if not self._subsets:
+        if not self._carry:
             return kept.addcmul_(heading, per_image(self._least(kept, heading, bounds, gain, self.on_grid))).clamp_(
                 *bounds
             )
-        t = self._least(self._file_r * per_image(keep), self._subsets.carry(heading), bounds, gain, self.on_grid)
+        t = self._least(self._file_r * per_image(keep), self._carry(heading), bounds, gain, self.on_grid)
         r = kept.addcmul_(heading, per_image(t))
         # A resize blurs r on its way into the file, so there the file's bounds say little about r.
         return torch.where(per_image(self.resized), r, r.clamp(*levels.bounds(self._x, per_image(cap), self.on_grid)))

@@ -11,7 +11,7 @@ from .batch import Batch, Best, Clean, Cost, Fault, Point, Rivals, Survey, Verdi
 from .distance import distance
 from .files.render import Spread
 from .files.source import Source
-from .files.subset import PixelSubsets
+from .files.subset import stacked
 from .norms import NORMS
 from .rows import pick, where_true
 from .step_size import NO_CAP
@@ -32,7 +32,7 @@ class Judge:
         no, count = zero.bool(), zero.long()
         subsets = None
         if self.settings.size == "original" or self.settings.method == EVALUATE:
-            subsets = PixelSubsets.of([source.pixel_subset for source in sources], x.device)
+            subsets = stacked([source.pixel_subset.pixels for source in sources], x.device)
         canvases = [source.canvas for source in sources]
         resized = no.new_tensor([bool(canvas and canvas.resizes) for canvas in canvases])
         two_routes = no.new_tensor([bool(canvas and canvas.has_tensor_route) for canvas in canvases])

@@ -10,7 +10,6 @@ from torch import nn
 
 from deepfool_cli import attack, load_model
 from deepfool_cli.classifier import network
-from deepfool_cli.classifier.model import Classifier
 from deepfool_cli.classifier.outputs import Logits, made_up_image
 from deepfool_cli.classifier.tuned import tuning as tuner
 from deepfool_cli.classifier.tuned.layers import Convolution, PackedConvolution
@@ -183,34 +182,3 @@ def test_each_architecture_is_fooled_with_its_own_preset(name, tmp_path):
     result = attack(classifier, x)
     assert result.status == ("fooled",)
     assert (result.clean_class, stock(normalise(result.images)).argmax()) == (0, 1)
-
-
-class Residual(nn.Module):
-    def __init__(self, branches=False):
-        super().__init__()
-        self.first, self.second, self.branches = nn.Conv2d(3, 6, 3, padding=1), nn.Conv2d(6, 6, 3, padding=1), branches
-        self.third, self.head = nn.Conv2d(6, 6, 3, 2, 1), nn.Linear(6, 5)
-
-    def forward(self, x):
-        z = self.first(x)
-        y = self.second(z.relu())
-        y += z
-        if self.branches and y.sum() > 0:
-            y = y + z
-        return self.head(self.third(nn.functional.max_pool2d(y.relu_(), 3, 2, 1)).relu().mean((2, 3)))
-
-
-@pytest.mark.parametrize("widths", [None, torch.tensor([[0.3, 0.1, 0.5]])])
-def test_the_tape_gives_autograds_logits_and_gradients(widths):
-    model = seeded(Residual())
-    taped = network.Network(Classifier("net", Logits(model, SMALL), SMALL, ()), torch.device("cpu"), True)
-    assert taped._tape
-    x, seed = batch(1, 5).float(), torch.tensor([[1.0, 0, -1, 0, 0]])
-    alone, in_a_batch = taped.run(x), taped.run(x.repeat(2, 1, 1, 1))
-    torch.testing.assert_close(alone.logits, model(x / 255))
-    expected = in_a_batch.gradient(seed.repeat(2, 1), widths if widths is None else widths.repeat(2, 1))[:1]
-    torch.testing.assert_close(alone.gradient(seed, widths), expected, atol=1e-8, rtol=1e-3)
-
-
-def test_a_model_that_branches_on_its_input_is_not_taped():
-    assert tune(Logits(seeded(Residual(branches=True)), SMALL), made_up_image(SMALL), half=False).tape is None

@@ -3,11 +3,12 @@
 import subprocess
 import sys
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from support import batch, deepfool, environment, picture, rough, tiny
+from support import TINY_CARD, batch, deepfool, environment, picture, rough, tiny
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -29,6 +30,14 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 def test_what_a_gpu_writes_holds_on_the_cpu(options, inputs, out):
     assert "on cuda" in deepfool("attack", inputs, "-o", out, *options.split()).stderr
     assert "4 of 4" in deepfool("verify", out).stderr
+
+
+@needs_gpu
+def test_verify_brings_back_a_model_that_its_card_put_on_the_gpu(inputs, out, tmp_path):
+    (tmp_path / "moved.py").write_text("import support\n\ndef model():\n    return support.tiny().cuda()\n")
+    (card := tmp_path / "moved.toml").write_text(TINY_CARD.replace("support:tiny", "moved.py:model"))
+    deepfool("attack", inputs, "-o", out, "-m", card)
+    assert "4 of 4" in deepfool("verify", out, "-m", card).stderr
 
 
 class Recurrent(nn.Module):
@@ -110,12 +119,10 @@ def test_the_loop_never_mixes_devices_and_its_waits_do_not_grow_with_the_batch(s
         tensor.on_card = True
     pictures = [Picture(np.array(picture(seed, (40, 30) if seed % 2 else (9, 9)))) for seed in range(24)]
     sources = iter([Source.of(each, classifier.preprocessing, settings, None, None) for each in pictures])
+    refill = partial(loop.fill, lambda idle: next(sources, None))
     with TwoDevices() as mode:
-        rounds = list(
-            loop.deepfool(lambda idle: next(sources, None), Judge(network, settings, settings.target, map), 24, 10**9)
-        )
+        rounds = list(loop.deepfool(refill, Judge(network, settings, settings.target, map), 24, 10**9))
     assert sum(map(len, rounds)) == 24
-    print("WAITS", mode.waits / len(rounds))
     assert mode.waits / len(rounds) < 16
 
 

@@ -56,12 +56,11 @@ class Linear(nn.Module):
 class Convolution(nn.Module):
     def __init__(self, layer: nn.Conv2d, gradient_dtype: torch.dtype) -> None:
         super().__init__()
-        self.weight, self.bias, self.groups = layer.weight, layer.bias, layer.groups
+        self.weight = nn.Buffer(layer.weight.detach().to(memory_format=CHANNELS_LAST))
+        self.bias, self.groups = layer.bias, layer.groups
         self.stride, self.dilation, self.padding = layer.stride, layer.dilation, tuple(map(int, layer.padding))
         # Grouped convolutions are bound by memory, where casting costs more than half precision saves.
-        self.backward_weight = nn.Buffer(
-            layer.weight.detach().to(gradient_dtype if layer.groups == 1 else torch.float32)
-        )
+        self.backward_weight = nn.Buffer(self.weight.to(gradient_dtype if layer.groups == 1 else torch.float32))
 
     def forward(self, x: Tensor) -> Tensor:
         return _FrozenLayer.apply(x, self)

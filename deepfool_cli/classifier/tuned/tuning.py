@@ -13,7 +13,7 @@ from ...errors import UsageError, reason
 from ...machine import memory
 from ..outputs import Logits
 from .folding import fold_batch_norms, is_plain, replace_layers
-from .layers import CHANNELS_LAST, Convolution, Linear, PackedConvolution, has_onednn
+from .layers import Convolution, Linear, PackedConvolution, has_onednn
 from .tape import Tape, record
 
 log = logging.getLogger(__name__)
@@ -43,23 +43,39 @@ class Tuning:
     tape: Tape | None = None  # the same model again, and quicker
 
 
+class Answer(NamedTuple):
+    logits: Tensor
+    gradient: Tensor  # of the gap between the first and the last class
+
+    def matches(self, expected: "Answer") -> bool:
+        """A model can be flat at the test image, and then its copy must be too."""
+        ours, theirs = self.gradient.flatten().double(), expected.gradient.flatten().double()
+        aligned = ours @ theirs >= MIN_GRADIENT_COSINE * ours.norm() * theirs.norm()
+        return agree(self.logits, expected.logits) and bool(aligned and ours.any() == theirs.any())
+
+
 def tune(original: Logits, image: Tensor, half: bool) -> Tuning:
     """The fastest copy that agrees with `original` on `image`, or else `original` itself."""
-    expected_logits, expected_gradient = _answer(original, image)
-    scale = float(expected_logits.abs().max().nan_to_num(0, 0))
+    expected, tape, errors = _answer(original, image), None, list[float]()
+    scale = float(expected.logits.abs().max().nan_to_num(0, 0))
+
+    def is_true(answer: Answer) -> bool:
+        if matches := answer.matches(expected):
+            errors.append(float((answer.logits - expected.logits).abs().max() / scale))
+        return matches
+
     for plan in _plans(original, half):
         try:
-            module, tape = _tuned_copy(original, plan, image)
-            logits, gradient = _answer(module, image)
+            module, recorded = _tuned_copy(original, plan, image)
+            # A tape is kept even if its plan fails, as channels-last does where a model calls `view`.
+            with suppress(RuntimeError, TypeError, KeyError):
+                if recorded and not tape and is_true(_played_answer(recorded, image)):
+                    tape = recorded
+            if is_true(_answer(module, image)):
+                return Tuning(module, scale, max(errors), plan, tape)
+            log.debug("not %s: it disagrees", plan)
         except Exception as error:  # copying runs the user's code, which can raise anything
             log.debug("not %s: %s", plan, reason(error))
-            continue
-        logit_error = float((logits - expected_logits).abs().max() / scale)
-        if agree(logits, expected_logits) and _point_alike(gradient, expected_gradient):
-            return Tuning(
-                module, scale, logit_error, plan, tape if tape and _is_true(tape, image, logits, gradient) else None
-            )
-        log.debug("not %s: it disagrees, and its logits differ by %.1e", plan, logit_error)
     return untuned(original, image)
 
 
@@ -94,29 +110,19 @@ def _plans(original: Logits, half: bool) -> list[Plan]:
     return list(dict.fromkeys([*best, Plan(False, convolution, dtypes[0]), Plan(True, None), Plan(False, None)]))
 
 
-def _point_alike(gradient: Tensor, expected: Tensor) -> bool:
-    """A model can be flat at the test image, and then its copy must be too."""
-    aligned = gradient @ expected >= MIN_GRADIENT_COSINE * gradient.norm() * expected.norm()
-    return bool(aligned and gradient.any() == expected.any())
-
-
-def _is_true(tape: Tape, image: Tensor, logits: Tensor, gradient: Tensor) -> bool:
-    seed = torch.zeros_like(logits)
-    seed[0], seed[-1] = 1, -1
-    with suppress(RuntimeError, TypeError, KeyError):
-        played = tape.play(image)
-        its_gradient = played.gradient(seed[None], None).flatten().double()
-        return agree(played.logits[0], logits) and _point_alike(its_gradient, gradient)
-    return False
-
-
-def _answer(module: nn.Module, image: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits, and the gradient of the gap between the first and last class."""
+def _answer(module: nn.Module, image: Tensor) -> Answer:
     image = image.clone().requires_grad_()
     with torch.enable_grad():
         logits = module(image)[0]
         gap = logits[0] - logits[-1] + 0 * image.sum()  # a model may ignore its input
-    return logits.detach(), torch.autograd.grad(gap, image)[0].flatten().double()
+    return Answer(logits.detach(), torch.autograd.grad(gap, image)[0])
+
+
+def _played_answer(tape: Tape, image: Tensor) -> Answer:
+    played = tape.play(image)
+    seed = torch.zeros_like(played.logits)
+    seed[0, 0], seed[0, -1] = 1, -1
+    return Answer(played.logits[0], played.gradient(seed, None))
 
 
 def _tuned_copy(original: Logits, plan: Plan, image: Tensor) -> tuple[Logits, Tape | None]:
@@ -127,7 +133,6 @@ def _tuned_copy(original: Logits, plan: Plan, image: Tensor) -> tuple[Logits, Ta
     for layer in tuned.modules() if plan.convolution else ():
         if isinstance(layer, nn.Conv2d) and is_plain(layer, nn.Conv2d) and plan.convolution:
             if layer.padding_mode == "zeros" and isinstance(layer.padding, tuple):
-                layer.to(memory_format=CHANNELS_LAST)
                 new[layer] = plan.convolution(layer, plan.gradient_dtype)
         elif isinstance(layer, nn.Linear) and is_plain(layer, nn.Linear):
             new[layer] = Linear(layer, plan.gradient_dtype)
@@ -135,7 +140,7 @@ def _tuned_copy(original: Logits, plan: Plan, image: Tensor) -> tuple[Logits, Ta
             layer.inplace = False  # type: ignore[assignment]  # smoothing needs the input, and would copy it
     tape = None
     if plan.convolution is PackedConvolution:
-        by_weight: Any = {layer.weight: layer for layer in new.values()}
+        by_weight: Any = {layer.weight: replacement for layer, replacement in new.items()}
         # Not on the image that it is checked with: what a tape cannot see into, it takes for a constant.
         tape = record(tuned, image.flip(3) / 2, by_weight, plan.gradient_dtype)
     replace_layers(tuned, new)

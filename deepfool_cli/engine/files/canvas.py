@@ -8,7 +8,7 @@ preprocessing, so each verdict is on the pixels that a user will load.
 import math
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from ...images.decode import Picture, Pixels, read
 from ...images.preprocessing import Preprocessing
 from ...settings import Settings
 from .levels import written
+from .subset import Band, PixelSubset
 
 STRIP_VALUES = 1 << 17  # large pictures are handled in strips that stay in the cache
 
@@ -35,21 +36,13 @@ class Rendering:
     linf: float
 
 
-class PixelSubset(NamedTuple):
-    """As many of a file's pixels as the model's input has, so that steps can be sized for a whole batch."""
-
-    pixels: Pixels  # C x H x W
-    rows: NDArray[np.float32]
-    columns: NDArray[np.float32]
-    weight: float  # turns a sum over the subset into a change in logits
-
-
 @dataclass(frozen=True)
 class Axis:
     span: slice  # the file's rows, or columns, that reach the crop
     resize_transpose: Tensor  # [span, crop], scaled so that grey levels stay grey levels
+    band: Band  # the same
     subset: NDArray[np.intp]
-    subset_transpose: NDArray[np.float32]  # [crop, crop]: the subset's part of `resize_transpose`, padded with zeros
+    subset_band: Band  # the subset's part of it, padded with zeros to the crop's length
     subset_weight: float
 
 
@@ -72,12 +65,13 @@ def axis(length: int, resized: int, start: int, crop: int, interpolation: str, a
     # One from each stretch, at a random place in it: a regular pattern could lock onto the kernel's.
     edges = np.arange(count + 1) * len(resize_transpose) // count
     chosen = np.random.default_rng(0).integers(edges[:-1], edges[1:])
-    subset_transpose = np.pad(resize_transpose.numpy()[chosen], ((0, crop - count), (0, 0)))
+    band = Band.of(resize_transpose)
     return Axis(
         span,
         resize_transpose,
+        band,
         np.pad(chosen, (0, crop - count)) + span.start,
-        subset_transpose,
+        Band._make(np.pad(part[chosen], ((0, crop - count), (0, 0))) for part in band),
         len(resize_transpose) / count / min(scale, stretch),
     )
 
@@ -112,22 +106,19 @@ class Canvas:
 
     def pixel_subset(self) -> PixelSubset:
         rows, columns = self.rows, self.columns
-        pixels = self.picture.pixels[rows.subset][:, columns.subset].transpose(2, 0, 1)
-        return PixelSubset(
-            pixels, rows.subset_transpose, columns.subset_transpose, rows.subset_weight * columns.subset_weight
-        )
+        pixels = self.picture.pixels[rows.subset][:, columns.subset].transpose(1, 2, 0)
+        return PixelSubset(pixels, rows.subset_band, columns.subset_band, rows.subset_weight * columns.subset_weight)
 
     def render(self, r: Tensor, cap: Tensor) -> Rendering:
         if not self.on_grid:
             return self._render_in_floats(r, cap)
         pixels = self.picture.pixels.copy()
         region = torch.from_numpy(pixels)[self.rows.span, self.columns.span].flatten(1)
-        wide = (r @ self.columns.resize_transpose.T).permute(1, 2, 0).flatten(1)  # [crop height, span width * C]
-        strips = (whole.split(self.strip_height) for whole in (self.rows.resize_transpose, region))
-        for weights, strip in zip(*strips, strict=True):
-            if len(band := weights.any(0).nonzero()):  # the few rows of r that reach this strip
-                rows = slice(int(band[0]), int(band[-1]) + 1)
-                strip.copy_(written(strip, weights[:, rows] @ wide[rows], cap, on_grid=True))
+        wide = self.columns.band.times(r.flatten(0, 1).T.contiguous())  # [span width, C * crop height]
+        wide = wide.view(-1, r.shape[1]).T.contiguous()  # [crop height, span width * C]
+        for top in range(0, len(region), self.strip_height):
+            strip = slice(top, top + self.strip_height)
+            region[strip] = written(region[strip], self.rows.band.times(wide, strip), cap, on_grid=True)
         data = None
         if self.quality:
             data = encode.jpeg(Picture(pixels, self.picture.icc_profile), self.quality)

@@ -17,4 +17,5 @@ def change(r: Tensor, lowest: Tensor, highest: Tensor, on_grid: bool) -> Tensor:
 def written(source: Tensor, r: Tensor, cap: Tensor, on_grid: bool) -> Tensor:
     """source + change(r), without the bounds of each value, which a large photo has no time for. Overwrites `r`."""
     cap = cap.ceil() if on_grid else cap
-    return change(r, -cap, cap, on_grid).add_(source).clamp_(0, 255)
+    # Two passes, since torch does not vectorise a clamp between broadcast bounds.
+    return (r.round_() if on_grid else r).clamp_min_(-cap).clamp_max_(cap).add_(source).clamp_(0, 255)

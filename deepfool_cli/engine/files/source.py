@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from ...images.decode import Picture
 from ...images.preprocessing import Preprocessing
 from ...settings import EVALUATE, Settings
-from .canvas import Canvas, PixelSubset
+from .canvas import Canvas
+from .subset import Band, PixelSubset
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,10 @@ class Source:
         canvas = None
         if settings.format == "jpeg":
             canvas = Canvas(picture, Preprocessing(size, size, "bilinear", (), ()), settings)
-        subset = PixelSubset(seen.transpose(2, 0, 1), _identity(height), _identity(width), 1.0)
+        subset = PixelSubset(seen.transpose(1, 2, 0), _identity(height), _identity(width), 1.0)
         return cls(seen, canvas, subset, picture.icc_profile, label, tag)
 
 
 @cache
-def _identity(size: int) -> NDArray[np.float32]:
-    return np.eye(size, dtype=np.float32)
+def _identity(size: int) -> Band:
+    return Band(np.arange(size)[:, None], np.ones((size, 1), np.float32))

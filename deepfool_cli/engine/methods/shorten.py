@@ -62,7 +62,7 @@ class Shorten(Stage[Search]):
         back = (HELD_BACK * _share_past(short, long, batch.clean.tolerance)).clamp_max(LONGEST_STEP)
         scale = torch.lerp(long.scale, short.scale, back)
         r = state.r * per_image(scale)
-        cap = self.norm.cap_of(state.r.clamp(-per_image(state.cap), per_image(state.cap)) * per_image(scale))
+        cap = self.norm.cap_of(r.abs().minimum(per_image(state.cap * scale)))
         step = Step(r, cap, replace(batch.survey, hard=batch.survey.hard | is_far(state.r) | (scale < MISJUDGED)))
         return step, replace(state, short=short, long=long, scale=scale, passes=state.passes + 1)
 

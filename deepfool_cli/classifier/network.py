@@ -50,6 +50,8 @@ class Network:
         # Each thread gets its own layers, but a hook may write to something that they would share.
         hooked = any(layer._forward_hooks or layer._forward_pre_hooks for layer in tuning.module.modules())
         self.thread_safe = tuning.plan is not None and not hooked
+        makers = {type(layer).__module__.partition(".")[0] for layer in tuning.module.modules()}
+        self._is_from_libraries = makers <= {"torch", "torchvision", "timm", "deepfool_cli"}
         self._own = threading.local()
         self.fixed_batch_size = original.fixed_batch_size
         # Behind a deep network, rows of the last layer that lie far apart have gradients that do too.
@@ -60,6 +62,11 @@ class Network:
         self._usual_scale = tuning.logit_scale
         self.tape = tuning.tape
         self.activation_count = len(self.run(255 * test_image).watched)
+
+    @property
+    def fork_safe(self) -> bool:
+        """A model's own code may rely on threads or open files, which a forked process does not have."""
+        return self.device.type == "cpu" and (self.tape is not None or self._is_from_libraries)
 
     def run(self, levels: Tensor) -> Pass:
         """A forward pass that can be followed by backward ones."""

@@ -43,7 +43,7 @@ class Lanes:
         most = most if network.thread_safe else 1
 
         workers = min(cores(), memory() // WORKER_BYTES)
-        if forked := bool(may_fork and network.tape and 1 < workers <= most and can_fork()):
+        if forked := bool(may_fork and network.fork_safe and 1 < workers <= most and can_fork()):
             count = workers
         elif on_cpu:
             count = min(most, cores(), MOST_THREADS if batch_size else MOST_THREADS_WITH_BATCHES)

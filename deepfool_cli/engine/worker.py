@@ -9,7 +9,7 @@ import sys
 import threading
 import traceback
 import warnings
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any, NoReturn
@@ -33,7 +33,10 @@ class Worker:
 
     def __init__(self, loop: Loop) -> None:
         ours, theirs = socket.socketpair()
-        with ours, theirs, warnings.catch_warnings():
+        # Blocked for good in the worker, since this process decides when to stop.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
+        with ours, theirs, ExitStack() as restore, warnings.catch_warnings():
+            restore.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             warnings.simplefilter("ignore", DeprecationWarning)  # about threads, such as OpenMP's idle ones
             if not (pid := os.fork()):
                 _serve(loop, theirs)
@@ -80,10 +83,8 @@ class _Line:
 def _serve(loop: Loop, end: socket.socket) -> NoReturn:
     try:
         gc.freeze()  # collecting would copy the parent's pages, and could run its finalisers
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the parent decides when to stop
-            signal.signal(number, signal.SIG_IGN)
-        os.closerange(3, end.fileno())  # among them the output folder's locks, and other workers' lines
-        os.closerange(end.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, end.fileno()}:
+            os.closerange(descriptor, descriptor + 1)  # among them the output folder's locks, and other workers' lines
         # A new thread has none of the caller's torch modes, nor its OpenMP pool, which a fork leaves broken.
         (lane := threading.Thread(target=_run, args=(loop, _Line(end)))).start()
         lane.join()

@@ -8,7 +8,7 @@ import threading
 import psutil
 import pytest
 import torch
-from support import batch, deepfool, picture, start, write_pictures
+from support import Wrapped, batch, deepfool, picture, start, tiny, write_pictures
 
 from deepfool_cli import attack, load_model
 from deepfool_cli.engine import lanes, loop, worker
@@ -49,6 +49,12 @@ def test_a_lane_that_cannot_fork_gets_a_thread(card, forks, monkeypatch):
 
     monkeypatch.setattr(os, "fork", only_one)
     assert attack(load_model(card), batch(40)).success.all() and len(forks) == 1
+
+
+def test_a_models_own_code_is_never_run_in_a_worker(forks, monkeypatch):
+    monkeypatch.setattr("deepfool_cli.api.UNTUNED_VALUES", 0)
+    assert attack(Wrapped(tiny(), lambda x: x if x.sum() > 0 else -x), batch(40)).success.all() and not forks
+    assert attack(Wrapped(tiny()), batch(40)).success.all() and forks  # this one is taped
 
 
 def test_nothing_is_forked_beside_another_working_thread():

@@ -3,13 +3,12 @@
 import json
 import logging
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import UsageError
 from ..report import gate, table, words
-from ..report.matching import on_shared_inputs
+from ..report.matching import first_like, on_shared_inputs
 from ..report.metrics import Radius, comparisons, metrics, radii_for, shown_radii
 from ..results import MANIFEST, StoredRun
 from .options import NORM_PREFIXES
@@ -85,7 +84,7 @@ class Reporter:
             raise UsageError("the runs have no input in common")
         figures = [metrics(run, shown_radii(run, self.radii)) for run in shown]
         pairs = [
-            (first, run) for run in shown if (first := _first_like(run, self.baselines or shown)) and first is not run
+            (first, run) for run in shown if (first := first_like(run, self.baselines or shown)) and first is not run
         ]
         compared = [
             item
@@ -111,7 +110,3 @@ class Reporter:
 def _side_by_side(runs: list[StoredRun]) -> list[StoredRun]:
     shared = on_shared_inputs(runs)
     return [replace(part, left_out=len(run.rows) - len(part.rows)) for run, part in zip(runs, shared, strict=True)]
-
-
-def _first_like(run: StoredRun, others: Sequence[StoredRun]) -> StoredRun | None:
-    return next((other for other in others if other.settings.norm == run.settings.norm), None)

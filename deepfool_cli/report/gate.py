@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..results import StoredRun
 from . import evidence
-from .matching import on_shared_inputs
+from .matching import first_like, on_shared_inputs
 from .metrics import Radius, metrics, radii_for, shown_radii
 from .words import NORM_NAMES, percent, radius_name, robustness_name
 
@@ -29,8 +29,7 @@ def under_threshold(run: StoredRun, asked: Sequence[Radius], threshold: float) -
 def below_baseline(
     run: StoredRun, baselines: Sequence[StoredRun], asked: Sequence[Radius], max_drop: float
 ) -> Iterator[str]:
-    baseline = next((other for other in baselines if other.settings.norm == run.settings.norm), None)
-    if baseline is None:
+    if (baseline := first_like(run, baselines)) is None:
         yield f"{run.title} is in {NORM_NAMES[run.settings.norm]}, and the baseline is not"
         return
     # The baseline's errors would count as fallen, and so hide as many real falls.

@@ -16,6 +16,11 @@ def on_shared_inputs(runs: Sequence[StoredRun]) -> list[StoredRun]:
     return [replace(run, rows=[rows[index] for index in shared]) for run, rows in zip(runs, columns, strict=True)]
 
 
+def first_like(run: StoredRun, others: Sequence[StoredRun]) -> StoredRun | None:
+    """The one to compare it with: the first in its norm."""
+    return next((other for other in others if other.settings.norm == run.settings.norm), None)
+
+
 def common_folder(run: StoredRun) -> str:
     return os.path.commonpath({os.path.dirname(os.path.abspath(row["input"])) for row in run.rows} or {os.sep})
 

@@ -9,12 +9,14 @@ from contextlib import suppress
 from functools import cached_property
 
 from .. import datasets
+from ..classifier.classes import ClassIndex
 from ..datasets.dataset import Label
 from ..errors import ImageError, UsageError
 from ..files import Stamp
+from ..results import read_manifest
 from .folder import OutputFolder
 from .inputs import Input, Shard, even_sample, sharing_an_output
-from .labels import Labels, TableLabels
+from .labels import FolderLabels, Labels, TableLabels
 from .ledger import Entry
 from .task import Task
 
@@ -100,7 +102,7 @@ class Intake:
         if stamp[0] is None:  # the input has vanished, so this result could not be made again
             return True
         if entry.stamp is None:  # recovered from results.csv, which has the label's class but not its text
-            entry = entry._replace(label=label if (label is None) == (entry.row["label"] is None) else "")
+            entry = entry._replace(label=label if self._is_class(label, entry.row["label"]) else "")
         same = _is_same(entry, path, stamp)
         if same and (entry.input != path or entry.stamp != stamp or not entry.sha256):
             sha256, name = entry.sha256 or _sha256(path), entry.name or name
@@ -109,6 +111,18 @@ class Intake:
                 entry._replace(input=path, name=name, sha256=sha256, stamp=stamp).with_row(row), entry.input
             )
         return same and entry.label == label and self._folder.outputs.is_whole(entry)
+
+    def _is_class(self, label: Label | None, index: int | None) -> bool:
+        """As far as can be told without the model. A folder's name has not changed if its input's path has not."""
+        if label is None or index is None or isinstance(self._labels, FolderLabels):
+            return (label is None) == (index is None)
+        with suppress(UsageError):
+            return self._stored_classes.find(label) == index
+        return False
+
+    @cached_property
+    def _stored_classes(self) -> ClassIndex:
+        return ClassIndex(read_manifest(self._folder.path)["model"]["class_names"])
 
     def _moved(self, path: str, name: str, stamp: Stamp) -> Entry | None:
         """The entry of an input that is this one in another place: a copy by the same name, or one that has gone."""

@@ -59,6 +59,15 @@ def test_a_run_carries_on_from_its_results_without_its_ledger(loss, attack, inpu
     assert_complete(out, sorted(inputs.rglob("*.*")))
 
 
+def test_a_label_that_was_corrected_is_noticed_without_the_ledger(attack, inputs, out, tmp_path):
+    (table := tmp_path / "labels.csv").write_text("one.png,ant\nfour.png,bee\n")
+    attack(inputs, labels=table)
+    for path in out.glob(".deepfool*"):
+        path.unlink()
+    table.write_text("one.png,ant\nfour.png,cat\n")
+    assert [(row["name"], row["label"]) for row in attack(inputs, labels=table)] == [("four.png", 2)]
+
+
 def test_a_folder_that_is_rotated_away_ends_the_run(inputs, card, out, tmp_path):
     with start("attack", "--files-from", "-", "-o", out, "-m", card, "--print", "path", "-q") as run:
         print(inputs / "four.png", file=run.stdin, flush=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .device import has_bfloat16
 from .model import Classifier
-from .outputs import made_up_image
+from .outputs import made_up_image, padded
 from .smoothing import Smoothing
 from .tuned.tuning import agree, light_copy, tune, untuned
 
@@ -90,10 +90,8 @@ class Network:
         return self.fixed_batch_size or (count + -count % multiple if count > multiple else count)
 
     def _logits(self, levels: Tensor) -> Tensor:
-        count = len(levels)
-        if spare := self.padded_size(count) - count:
-            levels = torch.cat([levels, levels.new_zeros(spare, *levels.shape[1:])])
-        return getattr(self._own, "module", self._module)(levels / 255)[:count]
+        module = getattr(self._own, "module", self._module)
+        return module(padded(levels, self.padded_size(len(levels))) / 255)[: len(levels)]
 
     def give_thread_own_layers(self) -> None:
         """A model may keep values on itself between the steps of a forward pass."""
@@ -108,14 +106,16 @@ class Network:
 
     @torch.no_grad()
     def try_batches(self) -> bool:
-        """Whether an image gets the same answer beside another. Some models assume a batch of one.
+        """Whether an image gets the same answer beside another. Some models assume a batch of one, or scale their
+        input by the whole batch's range or mean.
 
         So may a tape, which was recorded with one image. It is then dropped.
         """
-        pair, logits = torch.cat([self._test_image, self._test_image.flip(3) / 2]), None
+        dull = self._test_image.flip(3) / 2 + self._test_image.mean() / 4  # another least, greatest and mean value
+        pair, logits = torch.cat([self._test_image, dull]), None
         with suppress(RuntimeError, ValueError, AssertionError):
             logits = self._module(pair)
-        if logits is None or not agree(logits[:1], self._module(self._test_image)):
+        if logits is None or not all(map(agree, logits.split(1), map(self._module, pair.split(1)))):
             return False
         with suppress(RuntimeError, IndexError):
             if self.tape and agree(self.tape.play(pair).logits, logits):

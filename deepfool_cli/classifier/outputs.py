@@ -21,6 +21,12 @@ def made_up_image(preprocessing: Preprocessing) -> Tensor:
     return (nn.functional.avg_pool2d(noise, 5, stride=1, padding=2) * 3 - 1).clamp(0, 1)
 
 
+def padded(images: Tensor, size: int) -> Tensor:
+    """Filled up with copies of the last image, which leave a lone image's batch with that image's own statistics."""
+    spare = size - len(images)
+    return torch.cat([images, images[-1:].expand(spare, -1, -1, -1)]) if spare else images
+
+
 class Logits(nn.Module):
     """Normalises a batch in [0, 1], runs the model, and returns [N, classes] logits."""
 
@@ -59,8 +65,7 @@ class Logits(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if (size := self.fixed_batch_size) is None:
             return self._logits(images)
-        padded = torch.cat([images, images.new_zeros(-len(images) % size, *images.shape[1:])])
-        return torch.cat([self._logits(part) for part in padded.split(size)])[: len(images)]
+        return torch.cat([self._logits(padded(part, size)) for part in images.split(size)])[: len(images)]
 
     def answer(self, model_input: Tensor) -> int:
         """For one input that is already normalised."""

@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 import torchvision
-from support import batch, rough, seeded, tiny
+from support import Wrapped, batch, rough, seeded, tiny
 from torch import nn
 
 from deepfool_cli import attack, load_model
@@ -124,11 +124,24 @@ def test_lanes_do_not_share_what_a_model_keeps_on_itself(monkeypatch):
     assert tiny()(result.images / 255).argmax(1).equal(result.adv_class)
 
 
-def test_a_model_that_mixes_its_batch_gets_one_image_at_a_time():
-    model = seeded(nn.Sequential(nn.BatchNorm2d(3, track_running_stats=False), tiny()))
-    model[0].weight.data += 1
-    result = attack(model, batch(6), batch_size=6)
-    assert [int(model(image[None] / 255).argmax()) for image in result.images] == result.adv_class.tolist()
+@pytest.mark.parametrize("fixed_batch", [None, 4])
+@pytest.mark.parametrize(
+    "scale",
+    [
+        nn.BatchNorm2d(3, affine=False, track_running_stats=False),
+        lambda x: x / x.max(),
+        lambda x: x - x.min(),
+        lambda x: x - x.mean(),
+        lambda x: (x - x.min()) / (x.max() - x.min()),
+    ],
+)
+def test_a_model_that_mixes_its_batch_gets_one_image_at_a_time(scale, fixed_batch):
+    model = Wrapped(tiny(), scale)
+    images = torch.cat([batch(1, seed) // (1 + seed % 3) + 20 * (seed % 3) for seed in range(12)])
+    given = torch.export.export(model.eval(), (batch(fixed_batch) / 255,)) if fixed_batch else model
+    result = attack(given, images, batch_size=6)
+    for pictures, classes in ((images, result.clean_class), (result.images, result.adv_class)):
+        assert [int(model(image[None] / 255).argmax()) for image in pictures] == classes.tolist()
 
 
 def test_a_random_model_is_refused():

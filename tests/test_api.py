@@ -51,6 +51,17 @@ def test_the_callers_model_and_settings_are_left_as_found(dtype, context, monkey
         assert state() == before
 
 
+def test_a_default_dtype_of_float64_changes_nothing():
+    model, images = tiny(), batch(4)
+    expected = deepfool_cli.attack(model, images, refine=3)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert torch.equal(deepfool_cli.attack(model, images, refine=3).images, expected.images)
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_images_come_back_as_they_were_given(card):
     as_bytes, as_floats = (deepfool_cli.attack(tiny(), x) for x in (batch(2), batch(2) / 255))
     assert as_bytes.images.dtype == torch.uint8 and torch.equal(as_bytes.images / 255, as_floats.images)

@@ -87,6 +87,8 @@ def true_float32(device: torch.device, model: torch.nn.Module) -> Iterator[None]
             restore.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
 
+        restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
         levels = [backends, backends.mkldnn, backends.mkldnn.conv, backends.mkldnn.matmul]
         if any(os.environ.get(name, "strict").lower() != "strict" for name in LOW_PRECISION_VARIABLES):
             change(backends.mkldnn, "enabled", False)  # oneDNN has already read it, and would round its inputs

@@ -81,7 +81,7 @@ class Attack:
                     for outcome in finished:
                         deliver(outcome)
                     if stopping.is_set():
-                        return
+                        return turns.end()  # or the others would wait for this lane's turn
 
         with ExitStack() as stack:
             for worker in self._workers:
@@ -110,11 +110,13 @@ class Attack:
 
     def _fork(self) -> list[Worker]:
         """A lane that cannot have a process gets a thread."""
-        threads, workers = torch.get_num_threads(), []
-        torch.set_num_threads(1)
-        self.network.warm_up(min(2, self.lanes.batch_size))  # so that the workers share one layout of the weights
-        with suppress(OSError):
-            for _ in range(self.lanes.count):
-                workers.append(Worker(partial(self._loop, map)))
-        torch.set_num_threads(threads)
+        workers = []
+        with ExitStack() as restore, ExitStack() as if_interrupted:
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+            self.network.warm_up(min(2, self.lanes.batch_size))  # so that the workers share one layout of the weights
+            with suppress(OSError):
+                for _ in range(self.lanes.count):
+                    workers.append(if_interrupted.enter_context(closing(Worker(partial(self._loop, map)))))
+            if_interrupted.pop_all()
         return workers

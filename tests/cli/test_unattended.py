@@ -9,8 +9,9 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
-from support import DEEPFOOL, assert_complete, deepfool, environment, rows, start, wait_until, write_pictures
+from support import DEEPFOOL, assert_complete, batch, deepfool, environment, rows, start, wait_until, write_pictures
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +33,19 @@ def test_a_killed_run_resumes_whole(seed, many, card, out):
     again = deepfool(*command).stdout.splitlines()
     assert not {json.loads(line)["input"] for line in printed} & {json.loads(line)["input"] for line in again}
     assert_complete(out, sorted(many.rglob("*.png")))
+
+
+def test_a_run_in_batched_lanes_stops_on_a_signal_or_a_closed_pipe(card, out, tmp_path):
+    np.save(tmp_path / "set.npy", batch(5000).numpy())
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE):
+        with start("attack", tmp_path / "set.npy", "-o", out, "-m", card, "--print", "path") as run:
+            run.stdout.readline()
+            run.stdout.close() if number == signal.SIGPIPE else run.send_signal(number)
+            try:
+                assert run.wait(60) in (-number, 128 + number)
+            finally:
+                run.kill()
+    assert 0 < len(rows(out)) < 5000
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -72,6 +73,20 @@ def test_a_workers_error_reaches_the_caller(card, forks, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         attack(load_model(card), batch(40))
     assert forks and not any(map(psutil.pid_exists, forks))
+
+
+def test_an_interruption_while_forking_leaves_no_worker_and_no_changed_setting(card, forks, monkeypatch):
+    fork, threads = os.fork, torch.get_num_threads()
+
+    def interrupted_at_the_second():
+        if forks:
+            raise KeyboardInterrupt
+        return fork()
+
+    monkeypatch.setattr(os, "fork", interrupted_at_the_second)
+    with suppress(KeyboardInterrupt):
+        attack(load_model(card), batch(40))
+    assert len(forks) == 1 and not psutil.pid_exists(forks[0]) and torch.get_num_threads() == threads
 
 
 def test_a_killed_worker_is_an_error_and_not_a_hang(card, forks, monkeypatch):

@@ -2,7 +2,11 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from support import TINY_CARD, write_pictures
+
+# Once a test has used torch.export, the first backward pass would start threads, and no later test could fork.
+torch.zeros((), requires_grad=True).backward()
 
 
 @pytest.fixture(scope="session")

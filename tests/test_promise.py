@@ -128,6 +128,17 @@ def test_a_transformers_model_holds_in_its_real_pipeline(name, step, saved, phot
     assert not saved or "12 of 12" in deepfool("verify", out).stderr
 
 
+def test_a_transformers_model_saved_in_half_precision_holds_in_its_pipeline(photos, tmp_path, out):
+    from transformers import pipeline
+
+    pipeline("image-classification", "microsoft/resnet-50", dtype=torch.bfloat16).save_pretrained(tmp_path / "saved")
+    deepfool("attack", *photos[::12], "-o", out, "-m", tmp_path / "saved")
+    classify = pipeline("image-classification", str(tmp_path / "saved"), device="cpu")
+    assert classify.model.dtype == torch.bfloat16 and len(rows(out)) == 8
+    assert all(classify(str(out / row["output"]))[0]["label"] != row["clean_name"] for row in rows(out))
+    assert "8 of 8" in deepfool("verify", out).stderr
+
+
 OPENCV = """
 import cv2, numpy as np, torch
 

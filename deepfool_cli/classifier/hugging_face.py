@@ -1,10 +1,13 @@
 """Image classifiers from transformers, by name or from a `save_pretrained` folder. No remote code is run."""
 
 import os
+from functools import partial
+from typing import Any
 
 import huggingface_hub
 import torch
 from PIL import Image
+from torch import nn
 
 from ..errors import UsageError, reason, some_of
 from .card import PREPROCESSING_OPTIONS, Card
@@ -23,12 +26,13 @@ def build_transformers(card: Card) -> Built:
         )
     if card.preprocessing.keys() & PREPROCESSING_OPTIONS and not card.preprocess:
         raise UsageError("a transformers model's own image processor is used, so it takes no resize, crop, mean or std")
-    source = card.architecture.removeprefix("hf:")
+    source, in_half = card.architecture.removeprefix("hf:"), None
+    load = partial(AutoModelForImageClassification.from_pretrained, source, trust_remote_code=False)
     try:
         processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
-        module, loading = AutoModelForImageClassification.from_pretrained(
-            source, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
-        )
+        module, loading = load(dtype="auto", output_loading_info=True)  # as `pipeline` does
+        if module.dtype != torch.float32:
+            module, in_half = load(dtype=torch.float32), _AsSaved(module.eval())
     except Exception as error:  # the hub's client and each model's code raise their own kinds
         raise UsageError(f"cannot load {card.architecture}: {reason(error)}") from error
     if missing := loading["missing_keys"]:
@@ -45,7 +49,19 @@ def build_transformers(card: Card) -> Built:
     )
     names = tuple(module.config.id2label[index] for index in range(module.config.num_labels))
     classes = ClassNames(() if names[0] == "LABEL_0" else names, _aliases(names))
-    return Built(f"hf:{source}", module.eval(), {}, classes, weights, preprocess=preprocess, other_files=files)
+    return Built(f"hf:{source}", module.eval(), {}, classes, weights, None, preprocess, files, in_half)
+
+
+class _AsSaved(nn.Module):
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.module = module
+
+    @torch.no_grad()
+    def forward(self, model_input: torch.Tensor) -> torch.Tensor:
+        """One image's logits."""
+        logits = self.module(model_input[None].to(self.module.dtype)).logits[0].float()
+        return nn.functional.pad(logits, (1, 0)) if len(logits) == 1 else logits
 
 
 def _aliases(names: tuple[str, ...]) -> tuple[tuple[str, ...], ...]:

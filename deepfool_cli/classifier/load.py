@@ -60,6 +60,7 @@ def load(card: Card, progress: bool = False) -> Classifier:
         weights_file=built.weights_file,
         code_file=built.code_file,
         other_files=built.other_files,
+        in_half=built.in_half,
     )
 
 

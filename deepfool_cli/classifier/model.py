@@ -25,6 +25,7 @@ class Classifier:
     weights_file: str | None = None
     code_file: str | None = None
     other_files: tuple[str, ...] = ()  # that it was built from
+    in_half: nn.Module | None = None  # as its own library runs it, if in half precision; takes `own_view`'s result
 
     @cached_property
     def classes(self) -> ClassIndex:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .device import has_bfloat16
+from ..errors import ImageError, reason
+from .device import has_bfloat16, is_out_of_memory
 from .model import Classifier
 from .outputs import made_up_image, padded
 from .smoothing import Smoothing
@@ -44,7 +45,7 @@ class Network:
             "%s on %s: %s", classifier.name, device, f"{tuning.plan or 'untuned'}{', taped' if tuning.tape else ''}"
         )
 
-        self.device = device
+        self.device, self.in_half = device, classifier.in_half
         self.class_count = original.class_count
         self.input_values = test_image.numel()
         # Each thread gets its own layers, but a hook may write to something that they would share.
@@ -70,6 +71,14 @@ class Network:
 
     def run(self, levels: Tensor) -> Pass:
         """A forward pass that can be followed by backward ones."""
+        try:
+            return self._run(levels)
+        except Exception as error:  # the user's model can raise anything
+            if is_out_of_memory(error):
+                raise
+            raise ImageError(f"the model fails: {type(error).__name__}: {reason(error)}") from error
+
+    def _run(self, levels: Tensor) -> Pass:
         if self.tape:
             played = self.tape.play(levels / 255)
             return Pass(levels, played.logits, played.watched, lambda seed, widths: played.gradient(seed / 255, widths))
@@ -112,10 +121,12 @@ class Network:
         So may a tape, which was recorded with one image. It is then dropped.
         """
         dull = self._test_image.flip(3) / 2 + self._test_image.mean() / 4  # another least, greatest and mean value
-        pair, logits = torch.cat([self._test_image, dull]), None
-        with suppress(RuntimeError, ValueError, AssertionError):
+        pair = torch.cat([self._test_image, dull])
+        try:
             logits = self._module(pair)
-        if logits is None or not all(map(agree, logits.split(1), map(self._module, pair.split(1)))):
+            if not all(map(agree, logits.split(1), map(self._module, pair.split(1)))):
+                return False
+        except Exception:  # the user's model can raise anything
             return False
         with suppress(RuntimeError, IndexError):
             if self.tape and agree(self.tape.play(pair).logits, logits):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..errors import UsageError, reason
 from ..images.preprocessing import Preprocessing
@@ -60,7 +61,12 @@ class Logits(nn.Module):
         # Two models that agree on these, and on their weights, are taken to be the same.
         self.fingerprint = (squash.before if squash.made(scores) else scores).flatten()[:64].nan_to_num().tolist()
         self._ends_in_squash = squash.made(scores)
-        self._gives_probabilities = bool(scores.min() >= 0 and abs(scores[0].sum() - 1) < 1e-5)
+        if scores.shape[1] > 1:
+            self._gives_probabilities = bool(scores.min() >= 0 and abs(scores[0].sum() - 1) < 1e-5)
+        else:
+            self._gives_probabilities = self._ends_in_squash or (
+                0 <= float(scores[0]) <= 1 and self._follows_squashes(image)
+            )
 
     def forward(self, images: Tensor) -> Tensor:
         if (size := self.fixed_batch_size) is None:
@@ -71,7 +77,17 @@ class Logits(nn.Module):
         """For one input that is already normalised."""
         batch = model_input.to(self.mean.device).expand(self.fixed_batch_size or 1, -1, -1, -1)
         scores = self._scores_in(self.module(batch), len(batch))[0]
-        return int(scores.argmax() if len(scores) > 1 else scores > 0.5 * self._ends_in_squash)
+        return int(scores.argmax() if len(scores) > 1 else scores > 0.5 * self._gives_probabilities)
+
+    @torch.no_grad()
+    def _follows_squashes(self, image: Tensor) -> bool:
+        """Whether a single score is a probability in a way that `_LastSquash` misses: inside TorchScript, as a mean
+        of several, or as one column of a softmax. Its range cannot tell, since a logit may lie in [0, 1] too."""
+        found = []
+        for value in (0.25, 0.75):
+            with _SquashesGive(value):
+                found.append(round(float(self._scores(image)[0]), 4))
+        return sorted(found) == [0.25, 0.75]
 
     def _logits(self, images: Tensor) -> Tensor:
         if self._ends_in_squash:
@@ -81,7 +97,8 @@ class Logits(nn.Module):
             scores = squash.before.reshape(scores.shape)
         else:
             scores = self._scores(images)
-            if self._gives_probabilities and scores.shape[1] > 1:
+            if self._gives_probabilities:
+                scores = torch.cat([1 - scores, scores], 1) if scores.shape[1] == 1 else scores
                 scores = (scores + torch.finfo(scores.dtype).tiny).log()
         return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
 
@@ -140,6 +157,18 @@ def _unwrap(output: Any) -> Tensor:
     if hasattr(output, "logits"):
         return _unwrap(output.logits)
     raise UsageError(f"the model must return class scores, not {type(output).__name__}")
+
+
+class _SquashesGive(TorchDispatchMode):
+    """Every softmax and sigmoid gives this value."""
+
+    def __init__(self, value: float) -> None:
+        super().__init__()
+        self._value = value
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        result = func(*args, **kwargs or {})
+        return result.fill_(self._value) if func.__name__.partition(".")[0] in SQUASHING_FUNCTIONS else result
 
 
 class _LastSquash(TorchFunctionMode):

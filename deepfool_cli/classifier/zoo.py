@@ -36,6 +36,7 @@ class Built:
     code_file: str | None = None
     preprocess: Callable[[Any], Any] | None = None  # the source's own, from a Pillow image to the model's input
     other_files: tuple[str, ...] = ()
+    in_half: nn.Module | None = None  # see `Classifier`
 
 
 def torchvision_names() -> list[str]:

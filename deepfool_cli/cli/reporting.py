@@ -11,6 +11,8 @@ from ..report import gate, table, words
 from ..report.matching import first_like, on_shared_inputs
 from ..report.metrics import Radius, comparisons, metrics, radii_for, shown_radii
 from ..results import MANIFEST, StoredRun
+from ..run.manifest import model_differences
+from ..settings import EVALUATE
 from .options import NORM_PREFIXES
 from .streams import Console, is_stdout, one_line, write_through
 
@@ -22,10 +24,15 @@ def read_runs(folder: str) -> list[StoredRun]:
     inner = [
         path for name in NORM_PREFIXES if os.path.isfile(os.path.join(path := os.path.join(folder, name), MANIFEST))
     ]
-    return [
-        StoredRun.read(path)
-        for path in (inner if inner and not os.path.exists(os.path.join(folder, MANIFEST)) else [folder])
-    ]
+    paths = inner if inner and not os.path.exists(os.path.join(folder, MANIFEST)) else [folder]
+    first, *others = runs = list(map(StoredRun.read, paths))
+    for other in others:
+        if model_differences(first.manifest["model"], other.manifest["model"]):
+            raise UsageError(
+                f"{first.folder} and {other.folder} are of different models, so one is left from an earlier "
+                "evaluation. Name the one that you mean, or evaluate both norms again with --overwrite"
+            )
+    return runs
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,8 @@ class Reporter:
         self._show(runs, out)
         failures: list[str] = []
         for run in runs:
+            if self.gates and run.settings.method == EVALUATE and (count := gate.unlabelled(run)):
+                log.warning("%s: %d images have no label, so the gate takes their answers for right", run.title, count)
             if self.fail_under is not None and radii_for(run, self.radii):
                 failures += gate.under_threshold(run, self.radii, self.fail_under)
             if self.baselines:

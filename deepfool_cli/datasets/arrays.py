@@ -86,13 +86,27 @@ def _labels_among(arrays: dict[str, _Array], images: str, count: int, path: str)
     def words(name: str) -> set[str]:
         return set(re.split(r"[\W_]+", name.lower()))
 
-    names = [
-        name for name, array in arrays.items() if array.shape in ((count,), (count, 1)) and array.dtype.kind in "iu"
-    ]
-    # x_test goes with y_test rather than with y_train, and with labels rather than with ids.
-    for wanted in (words(images), LABEL_WORDS):
-        names = [name for name in names if words(name) & wanted] or names
+    tables = {name: array for name, array in arrays.items() if array.shape[:1] == (count,) and len(array.shape) <= 2}
+    indices = {name for name, array in tables.items() if math.prod(array.shape) == count and array.dtype.kind in "iu"}
+    worded = {name for name in tables if words(name) & LABEL_WORDS}
+    names = sorted(indices | worded)
+    # x_test goes with y_test rather than with y_train, and with labels rather than with ids or label_names.
+    for preferred in ({name for name in names if words(name) & words(images)}, worded, LABEL_WORDS, indices):
+        names = [name for name in names if name in preferred] or names
     if len(names) > 1:
         raise UsageError(f"{path}: any of {some_of(names)} may be the labels; call that one `labels`")
-    labels = arrays[names[0]].rows(0, count).flatten().tolist() if names else []
-    return [label if label >= 0 else None for label in labels]
+    return _as_labels(arrays[names[0]], f"{path}:{names[0]}") if names else []
+
+
+def _as_labels(array: _Array, subject: str) -> list[Any]:
+    """From indices, which may be stored as floats, or from names or one-hot rows."""
+    if array.dtype.kind in "biufUS":
+        values = array.rows(0, array.shape[0]).reshape(array.shape[0], -1)
+        if values.dtype.kind in "US":
+            if values.shape[1] == 1:
+                return values[:, 0].astype(str).tolist()
+        elif values.shape[1] == 1 and (np.isfinite(values) & (values == np.floor(values))).all():
+            return [int(label) if label >= 0 else None for label in values[:, 0].tolist()]
+        elif np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
+            return values.argmax(1).tolist()
+    raise UsageError(f"{subject} must hold one class for each image, as an index, a name or a one-hot row")

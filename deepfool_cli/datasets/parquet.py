@@ -32,9 +32,14 @@ class Parquet(Dataset):
         self._position, self._rows = about.num_rows, iter(list[Any]())
 
         labels = [None] * about.num_rows
-        if column := next((name for name in LABEL_COLUMNS if name in schema.names), None):
+        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+        declared = [name for name, feature in features.items() if isinstance(feature, dict) and "names" in feature]
+        by_name = {name.lower(): name for name in schema.names}
+        usual = [by_name[name] for name in LABEL_COLUMNS if name in by_name]
+        if not usual and len(declared) > 1:
+            raise UsageError(f"{path}: any of {some_of(declared)} may be the labels; call that one `label`")
+        if column := next(iter(usual or declared), None):
             labels = self._file.read([column]).column(0).to_pylist()
-            features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
             self.class_names = tuple(features.get(column, {}).get("names", ()))
         self.members = {str(index): self._label(label, path) for index, label in enumerate(labels)}
 

@@ -31,7 +31,7 @@ class Clean(Rows):
     activations: Tensor  # [N, layers, units]: see `Probe`
     subset_pixels: Tensor | None  # see `PixelSubset`; None where every file holds exactly the model's input
     resized: Tensor  # the model sees the file through a resize
-    has_tensor_route: Tensor  # and the file must also fool it when torchvision loads it as a tensor
+    has_second_route: Tensor  # and the file must also fool it when loaded as a tensor, or run in half precision
     top_class: Tensor
     probability: Tensor
     tolerance: Tensor  # the logits by which a class must win, for another machine's float32 to agree
@@ -75,7 +75,7 @@ class Verdict(Rows):
     gaps: Tensor  # [N, K]: the logits that each rival lacks
     lead: Tensor  # how far past the boundary the logits are
     fooled: Tensor
-    tensor_route_gap: Tensor  # how far the tensor route was behind the Pillow route when last checked
+    route_gap: Tensor  # how far the second route was behind the first when last checked
     fault: Tensor
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..classifier.device import is_out_of_memory
 from ..classifier.probe import Probe
-from ..errors import UsageError
+from ..errors import ImageError, UsageError
 from .batch import Batch, Cost
 from .files.render import render
 from .files.source import Source
@@ -64,7 +64,7 @@ def deepfool(refill: Refill, judge: Judge, batch_size: int, pixel_budget: int) -
     """Attack until the images run out. As images finish, their slots go to the next ones."""
     stages = plan(judge.settings)
     groups: Groups = {}
-    put_back: deque[Source] = deque()
+    put_back, full_size = deque[Source](), batch_size
     while True:
         sources = [source for group in groups.values() for source in group.batch.clean.sources]
         held = len(sources)
@@ -77,12 +77,18 @@ def deepfool(refill: Refill, judge: Judge, batch_size: int, pixel_budget: int) -
             return
         try:
             finished, groups = advance(groups, sources[held:], stages, judge)
+        except ImageError as error:
+            if len(sources) == 1:
+                finished, groups, batch_size = [Outcome(sources[0], "error", str(error), {})], {}, full_size
+            else:  # halve the batch until the image that the model fails on is alone
+                finished, groups, batch_size = [], {}, len(sources) // 2
+                put_back.extendleft(reversed(sources))
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             if len(sources) == 1:
                 raise UsageError(f"{judge.network.device} has too little free memory for one image") from error
-            batch_size = len(sources) // 2
+            batch_size = full_size = len(sources) // 2
             log.info("out of memory: going on with a batch size of %d", batch_size)
             put_back.extendleft(reversed(sources))
             finished, groups = [], {}

@@ -1,11 +1,13 @@
 """Reading the float32 logits: who each image's rivals are, whether it is fooled, and its best point so far."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..classifier.network import Network
+from ..images.decode import to_pillow
 from ..settings import EVALUATE, Settings
 from .batch import Batch, Best, Clean, Cost, Fault, Point, Rivals, Survey, Verdict
 from .distance import distance
@@ -35,7 +37,8 @@ class Judge:
             subsets = stacked([source.pixel_subset.pixels for source in sources], x.device)
         canvases = [source.canvas for source in sources]
         resized = no.new_tensor([bool(canvas and canvas.resizes) for canvas in canvases])
-        two_routes = no.new_tensor([bool(canvas and canvas.has_tensor_route) for canvas in canvases])
+        in_half = self.network.in_half is not None and self.settings.size == "original"
+        two_routes = no.new_tensor([bool(canvas and (canvas.has_tensor_route or in_half)) for canvas in canvases])
         tolerance = self.network.tolerance(logits)
         clean = Clean(sources, x, activations, subsets, resized, two_routes, top_class, _confidence(logits), tolerance)
 
@@ -65,13 +68,13 @@ class Judge:
         )
         lead, (first, second) = self._lead(batch, logits), logits.topk(2).values.T
         fooled = (lead.minimum(first - second) > clean.tolerance) & (fault == Fault.NONE)
-        route_gap = batch.verdict.tensor_route_gap
+        route_gap = batch.verdict.route_gap
 
         improved = fooled & point.writable & NORMS[self.settings.norm].smaller(point, best.point)
-        if self.settings.size == "original" and (rows := where_true(improved & clean.has_tensor_route)):
-            tensor_lead = self._lead_by_tensor_route(batch[rows])
-            fooled[rows], route_gap = tensor_lead > clean.tolerance[rows], route_gap.clone()
-            route_gap[rows] = (lead[rows] - tensor_lead).nan_to_num(0).clamp_min(0)
+        if self.settings.size == "original" and (rows := where_true(improved & clean.has_second_route)):
+            second_lead = self._lead_by_second_route(batch[rows])
+            fooled[rows], route_gap = second_lead > clean.tolerance[rows], route_gap.clone()
+            route_gap[rows] = (lead[rows] - second_lead).nan_to_num(0).clamp_min(0)
         if any(flags := (improved := improved & fooled).tolist()):
             new = Best(point, logits.argmax(1), _confidence(logits), lead - route_gap)
             best = new if all(flags) else new.where(improved, best)
@@ -119,11 +122,19 @@ class Judge:
         new = _without(logits, batch.clean.top_class).argmax(1) if self.target is None else batch.rivals.classes[:, 0]
         return pick(logits, new) - _without(logits, new).amax(1) - self.settings.margin
 
-    def _lead_by_tensor_route(self, batch: Batch) -> Tensor:
-        """A resized file must also fool the model when it is loaded as a tensor rather than by Pillow."""
-        files = zip(batch.clean.sources, batch.point.renderings, strict=True)
-        views = torch.stack(list(self.spread(lambda file: file[0].canvas.tensor_view(file[1].pixels), files)))
-        return self._lead(batch, self.network.run(views.to(self.network.device)).logits)
+    def _lead_by_second_route(self, batch: Batch) -> Tensor:
+        """A resized file must also fool the model when it is loaded as a tensor rather than by Pillow. For a
+        transformers model that was saved in half precision, it must also fool that."""
+        files, in_half = zip(batch.clean.sources, batch.point.renderings, strict=True), self.network.in_half
+
+        def second(file: Any) -> Tensor:
+            canvas, pixels = file[0].canvas, file[1].pixels
+            if in_half:
+                return in_half(canvas.preprocessing.own_view.model_input(to_pillow(pixels)))
+            return canvas.tensor_view(pixels)
+
+        found = torch.stack(list(self.spread(second, files))).to(self.network.device)
+        return self._lead(batch, found if in_half else self.network.run(found).logits)
 
 
 def _note(faults: Tensor, happened: Tensor, fault: Fault) -> Tensor:

@@ -12,6 +12,7 @@ import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -22,10 +23,22 @@ from .loop import Loop, Refill, Room, Rounds
 
 
 def can_fork() -> bool:
-    """Not beside a thread that may be inside torch, nor beside a GPU, where autograd refuses to run after a fork."""
+    """Not beside a thread that may be inside torch, nor once autograd has threads, which a fork would lose."""
     alone = all(thread.daemon or thread is threading.main_thread() for thread in threading.enumerate())
     is_main = threading.current_thread() is threading.main_thread()
-    return sys.platform == "linux" and alone and is_main and not torch.accelerator.device_count()
+    return sys.platform == "linux" and alone and is_main and not _autograd_has_threads()
+
+
+def _autograd_has_threads() -> bool:
+    """It starts one for each GPU, and also for the made-up ones of torch.export and torch.compile."""
+    if torch.accelerator.device_count():
+        return True
+    torch.zeros((), device="cpu", requires_grad=True).backward()  # they start with the first backward pass
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # that thread has just ended
+            if path.read_bytes().startswith(b"pt_autograd"):
+                return True
+    return False
 
 
 class Worker:

@@ -13,6 +13,10 @@ LEAST_SHARED = 0.5  # of the baseline's inputs
 SLACK = 1e-9  # a drop of exactly --max-drop passes
 
 
+def unlabelled(run: StoredRun) -> int:
+    return sum(count for (label, _), count in evidence.answers_of(run.rows).items() if label is None)
+
+
 def under_threshold(run: StoredRun, asked: Sequence[Radius], threshold: float) -> Iterator[str]:
     figures = metrics(run, radii_for(run, asked))
     if figures["objections"]:

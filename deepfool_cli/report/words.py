@@ -102,7 +102,8 @@ def _of_run(run: Metrics) -> str:
         )
     if run["median_distance"] is not None:
         which = "the images that it gets right" if run["labelled"] else "the images"
-        sentences.append(f"Half of {which} fall within {radius_name(run['norm'], run['median_distance'])}.")
+        rough = ", or perhaps much less, since the search stopped at its radii" if run["answers_for"] else ""
+        sentences.append(f"Half of {which} fall within {radius_name(run['norm'], run['median_distance'])}{rough}.")
     return " ".join(sentences)
 
 

@@ -67,13 +67,12 @@ class Verifier:
             raise ImageError(
                 f"the model now answers class {answer}; the row has {row['clean_class']} -> {row['adv_class']}"
             )
-        resized = isinstance(image, Image.Image) and self.run.settings.size == "original"
-        if (
-            resized
-            and not self.classifier.preprocessing.own_view
-            and self._answer(transforms.pil_to_tensor(image)) == row["clean_class"]
-        ):
-            raise ImageError("it does not fool the model when it is loaded as a tensor")
+        if isinstance(image, Image.Image) and self.run.settings.size == "original":
+            view, in_half = self.classifier.preprocessing.own_view, self.classifier.in_half
+            if not view and self._answer(transforms.pil_to_tensor(image)) == row["clean_class"]:
+                raise ImageError("it does not fool the model when it is loaded as a tensor")
+            if view and in_half and in_half(view.model_input(image)).argmax() == row["clean_class"]:
+                raise ImageError("it does not fool the model in the half precision that the model was saved in")
         try:
             source = self._source(row)
         except ImageError:  # the promise is about the output, which holds

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torchvision
 from safetensors.torch import save_file
-from support import batch, environment, picture, tiny
+from support import Wrapped, batch, environment, picture, tiny
 
 from deepfool_cli import attack, load_model
 from deepfool_cli.classifier import pretrained
@@ -222,6 +222,26 @@ def test_any_kind_of_output_gives_the_result_of_plain_logits(classes, ending):
     expected, found = attack(plain, batch(6)), attack(dressed, batch(6))
     assert expected.success.all() and found.adv_class.tolist() == expected.adv_class.tolist()
     assert found.l2.tolist() == pytest.approx(expected.l2.tolist(), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("ending", "scripted", "sign"),
+    [
+        (torch.sigmoid, True, 1),
+        (lambda z: (z.sigmoid() + (2 * z).sigmoid()) / 2, False, 1),
+        (lambda z: torch.cat([0 * z, z], 1).softmax(1)[:, 1], False, 1),
+        (lambda z: 1 - z.sigmoid(), False, -1),
+        (lambda z: z * (z + 3).sigmoid() / 9, False, 1),  # a logit, although it is small and has a sigmoid in it
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_single_score_is_cut_at_a_half_only_if_it_is_a_probability(ending, scripted, sign):
+    plain, x = tiny(1), batch(12) / 255
+    plain[-1].bias.data -= plain(x).mean().item()
+    model = torch.jit.trace(Wrapped(plain, after=ending), x) if scripted else Wrapped(plain, after=ending)
+    found, clean = attack(model, x), sign * plain(x)[:, 0] > 0
+    assert 0 < clean.sum() < 12 and found.clean_class.tolist() == clean.tolist()
+    assert (sign * plain(found.images)[:, 0] > 0).tolist() == (~clean).tolist()
 
 
 def test_a_class_is_found_by_name_index_or_wordnet_id():

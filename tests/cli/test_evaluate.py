@@ -43,6 +43,17 @@ def evaluate(*arguments, **options):
     return json.loads(deepfool("evaluate", *arguments, "--json", **options).stdout)
 
 
+def test_a_norm_left_from_another_model_cannot_pass_a_gate_and_missing_labels_are_said(tmp_path, out):
+    grey_noise(tmp_path / "in", count=6)
+    common = (tmp_path / "in", "-m", linear_card(tmp_path), "-o", out, "-q", "--radius", "l2:0.05")
+    gate = ("--radius", "linf:0.001", "--fail-under", 0)
+    assert "6 images have no label" in deepfool("evaluate", *common, *gate).stderr
+    deepfool("report", out, *gate)
+    linear_card(tmp_path, after="torch.neg")
+    deepfool("evaluate", *common, "--overwrite")
+    assert "different models" in deepfool("report", out, *gate, code=2).stderr
+
+
 def test_both_norms_give_the_closed_form_and_an_ordinary_run_each(tmp_path, out):
     x, card = grey_noise(tmp_path / "in"), linear_card(tmp_path)
     radii = ("--radius", "l2:0.05", "--radius", "L2:0.1", "--radius", "linf:0.7/255")

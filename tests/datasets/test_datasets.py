@@ -40,10 +40,10 @@ def write_tar(path, members=MEMBERS):
             archive.addfile(entry, io.BytesIO(data))
 
 
-def write_parquet(path, names=NAMES[::-1]):
+def write_parquet(path, names=NAMES[::-1], column="label"):
     """As Hugging Face does, and with the classes in another order than the model's."""
-    columns = {"img": [{"bytes": data, "path": None} for data in MEMBERS.values()], "label": 4 - LABELS}
-    about = {"huggingface": json.dumps({"info": {"features": {"label": {"names": names}}}})}
+    columns = {"img": [{"bytes": data, "path": None} for data in MEMBERS.values()], column: 4 - LABELS}
+    about = {"huggingface": json.dumps({"info": {"features": {column: {"names": names}}}})}
     pyarrow.parquet.write_table(pyarrow.table(columns, metadata=about), path, row_group_size=7)
 
 
@@ -59,6 +59,23 @@ FORMS = {
         str(path)[:-7], x_train=PIXELS[::-1], y_train=LABELS[::-1], x_test=PIXELS, y_test=LABELS
     ),
 }
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"labels": LABELS.astype("float32"), "ids": np.arange(20)},
+        {"y": np.eye(5)[LABELS]},
+        {"Labels": np.array(NAMES)[LABELS]},
+        {"labels": LABELS, "label_names": np.array(NAMES)[LABELS[::-1]], "labels_coarse": LABELS // 2},
+        None,
+    ],
+)
+def test_labels_in_other_forms_are_not_passed_over(arrays, attack, tmp_path, out):
+    path = tmp_path / ("d.npz" if arrays else "d.parquet")
+    np.savez(path, images=PIXELS, **arrays) if arrays else write_parquet(path, column="animal")
+    attack(path)
+    assert [int(row["label"]) for row in rows(out)] == LABELS.tolist()
 
 
 def facts(found):
@@ -115,6 +132,8 @@ def test_a_members_name_stays_inside_and_the_limits_hold(write, attack, tmp_path
         ({"x": PIXELS.reshape(20, -1)}, "20 x 1440"),
         ({"x": np.array([{}], object)}, "pickled"),
         ({"a": PIXELS, "b": PIXELS}, r"name the images, as in .*d.npz:a"),
+        ({"x": PIXELS, "labels": LABELS / 3}, "one class for each image"),
+        ({"x": PIXELS, "labels": np.ones((20, 5))}, "one class for each image"),
         ({"x": PIXELS, "fine": LABELS, "coarse": LABELS}, "may be the labels"),
     ],
 )

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import affine, batch, picture, rough, tiny
+from support import Wrapped, affine, batch, picture, rough, tiny
 from torch import nn
 
 from deepfool_cli import attack, load_model
@@ -182,3 +182,17 @@ def test_a_lane_that_stops_does_not_leave_another_waiting_for_its_turn(card, mon
             assert pool.submit(job.run, lambda idle: source, deliver, stopping=stopping).result(30) is None
         finally:
             turns.end()
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 7])
+def test_an_image_that_the_model_raises_on_gets_an_error_and_the_rest_go_on(batch_size):
+    def picky(x):
+        if (x.flatten(1).amax(1) == 0).any():
+            raise LookupError("nothing to see")
+        return x
+
+    images = batch(40)
+    images[[3, 4, 39]] = 0
+    result = attack(Wrapped(tiny(), picky), images, batch_size=batch_size)
+    assert result.status == tuple("error" if index in (3, 4, 39) else "fooled" for index in range(40))
+    assert result.messages[3] == "the model fails: LookupError: nothing to see"

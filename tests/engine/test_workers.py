@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 import pytest
 import torch
-from support import Wrapped, batch, deepfool, picture, start, tiny, write_pictures
+from support import Wrapped, batch, deepfool, picture, rows, start, tiny, write_pictures
 
 from deepfool_cli import attack, load_model
 from deepfool_cli.engine import lanes, loop, worker
@@ -66,6 +66,13 @@ def test_nothing_is_forked_beside_another_working_thread():
     done.set()
     other.join()
     assert not allowed
+
+
+def test_an_exported_file_runs_although_loading_it_gives_autograd_threads(tmp_path, out):
+    torch.export.save(torch.export.export(tiny(), (batch(1) / 255,)), tmp_path / "m.pt2")
+    inputs = write_pictures(tmp_path / "in", [f"{number}.png" for number in range(40)])
+    deepfool("attack", inputs, "-o", out, "-m", tmp_path / "m.pt2", "--mean", 0, "--std", 1)
+    assert [row["status"] for row in rows(out)] == ["fooled"] * 40
 
 
 def test_a_workers_error_reaches_the_caller(card, forks, monkeypatch):

@@ -26,7 +26,7 @@ STALLED = 0.6  # a step that leaves this share of the gap open raises the oversh
 ESCALATION = 2  # ... by this factor
 # A resized file must fool two resizes that round differently. The one that gives no gradients trails by about
 # this share of the gap, and aiming for it at once saves a step.
-TENSOR_ROUTE_LAG = 0.07
+SECOND_ROUTE_LAG = 0.07
 CAP_ROOM = 1.5  # under L∞, later steps leave room for this many gaps, or they would have to turn every sign
 FIRST_RADIUS = 2.5 * 255  # the trust region is the size of an even change with this L2 norm ...
 GROWTH = 1.6  # ... or this multiple of r, whichever is larger
@@ -110,5 +110,5 @@ class Approach(Stage[Aim]):
 
 
 def _first_overshoot(settings: Settings, batch: Batch, clean_gap: Tensor) -> Tensor:
-    share = settings.overshoot + TENSOR_ROUTE_LAG * batch.clean.has_tensor_route
+    share = settings.overshoot + SECOND_ROUTE_LAG * batch.clean.has_second_route
     return (share * clean_gap).maximum(2 * batch.clean.tolerance)

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import Result, attack, load_model
+    from .api import Evaluation, Result, attack, evaluate, load_model
     from .classifier.model import Classifier
 
 __version__ = "0.1.0"
-__all__ = ["Classifier", "Result", "attack", "load_model"]
+__all__ = ["Classifier", "Evaluation", "Result", "attack", "evaluate", "load_model"]
 
 
 def __getattr__(name: str) -> Any:

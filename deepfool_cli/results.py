@@ -16,6 +16,7 @@ from .errors import UsageError, reason, some_of
 from .settings import Settings, Status
 
 FORMAT_VERSION = 2
+SEARCH_VERSION = 2  # raised when the search or its checks change enough to move a figure
 RESULTS = "results.csv"
 MANIFEST = "run.json"
 
@@ -130,6 +131,7 @@ def read_manifest(folder: str) -> dict[str, Any]:
         raise
     except (ValueError, LookupError, TypeError) as error:
         raise UsageError(f"{path} is damaged, or was not written by deepfool") from error
+    manifest = {"search_version": 1, "doubts": []} | manifest
     return manifest | {"format_version": FORMAT_VERSION} | ({"migrated_from": 1} if version == 1 else {})
 
 
@@ -180,6 +182,7 @@ class StoredRun:
     unfinished: str | None = None  # how, in words
     left_out: int = 0  # rows, for a comparison
     alias: str | None = None  # for a folder that is not kept
+    files: dict[str, bytes | None] | None = None  # in place of that folder: the outputs of some of the inputs
 
     @property
     def title(self) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Final, Literal, get_args
+from typing import Final, Literal, NamedTuple, get_args
 
 from .errors import UsageError
 
@@ -13,9 +13,21 @@ Size = Literal["original", "model"]
 Format = Literal["png", "jpeg", "npy"]
 Status = Literal["fooled", "not_fooled", "misclassified", "error"]
 
+NORM_PREFIXES: dict[str, Norm] = {"l2": "2", "linf": "inf"}
 DEFAULT_OVERSHOOT = 0.02
 DEFAULT_QUALITY = 90
 SUFFIXES = {"png": ".png", "jpeg": ".jpg", "npy": ".npy"}
+
+
+class Radius(NamedTuple):
+    norm: str | None  # None applies to every run
+    value: float
+
+
+def norm_named(name: object) -> str:
+    """From any of its spellings, such as 2, "L2", math.inf or "Linf"."""
+    text = str(name).lower().removesuffix(".0")
+    return NORM_PREFIXES.get(text, text)
 
 
 @dataclass(frozen=True)
@@ -65,13 +77,20 @@ class Settings:
             raise UsageError("quality applies only to format jpeg")
         if "overshoot" in given and given.get("method") == "fgsm":
             raise UsageError("method fgsm finds the least step that fools, so it takes no overshoot")
+        if "norm" in given:
+            given["norm"] = norm_named(given["norm"])
         if given.get("format") == "npy":
             given.setdefault("size", "model")
         return cls(**given)  # type: ignore[arg-type]  # __post_init__ checks the values
 
-    @classmethod
-    def for_evaluation(cls, norm: Norm, radii: tuple[float, ...], white_level: int | None = None) -> "Settings":
-        return cls(EVALUATE, 20, norm=norm, size="model", format="npy", white_level=white_level, radii=radii)
+    @property
+    def evaluates(self) -> bool:
+        return self.method == EVALUATE
+
+    @property
+    def most_candidates(self) -> int | None:
+        """None means all. With no radius at which to try the other classes, an evaluation leaves none out."""
+        return None if self.candidates == "all" or (self.evaluates and not self.radii) else self.candidates
 
     @property
     def on_grid(self) -> bool:

@@ -1,42 +1,29 @@
 """The Python API: the command's engine, for notebooks and training code."""
 
 import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..classifier.card import describe
-from ..classifier.device import choose_device
 from ..classifier.load import load
 from ..classifier.model import Classifier
 from ..engine.attack import Attack
-from ..engine.files.source import Source
-from ..engine.lanes import SMALL_INPUT_VALUES
 from ..engine.outcome import Outcome
 from ..errors import UsageError
 from ..settings import Format, Method, Settings, Size
-from .arguments import (
-    Classes,
-    Images,
-    as_batch,
-    as_module,
-    as_pictures,
-    borrowed,
-    class_indices,
-    one_each,
-    plain_classifier,
-)
+from .arguments import Classes, Images, as_batch, class_indices, one_each
+from .preparation import Model, prepared
 from .result import Result, gather
+from .robustness import Evaluation, evaluate
 
-__all__ = ["Classifier", "Result", "attack", "load_model"]
+__all__ = ["Classifier", "Evaluation", "Result", "attack", "evaluate", "load_model"]
 
 Path = str | os.PathLike[str]
-UNTUNED_VALUES = 256 * 3 * 32 * 32
 
 
 def load_model(
@@ -57,7 +44,7 @@ def load_model(
 
 
 def attack(
-    model: nn.Module | Classifier | Callable[[Tensor], Any],
+    model: Model,
     images: Images,
     *,
     labels: Classes | None = None,
@@ -66,7 +53,7 @@ def attack(
     overshoot: float | None = None,
     max_iter: int = 50,
     refine: int = 0,
-    norm: float | Literal["2", "inf"] = 2,
+    norm: float | str = "l2",
     target: int | str | Classes | None = None,
     margin: float = 0,
     size: Size | None = None,
@@ -95,7 +82,7 @@ def attack(
         overshoot=overshoot,
         max_iter=max_iter,
         refine=refine,
-        norm=str(norm).removesuffix(".0"),
+        norm=norm,
         target=target if targets is None else targets[0],
         margin=margin,
         size=size,
@@ -103,57 +90,14 @@ def attack(
         quality=quality,
         white_level=white_level,
     )
-    model = model if isinstance(model, Classifier) else as_module(model)
-    if batch_size is not None and batch_size < 1:
-        raise UsageError("batch_size must be 1 or more")
-    if isinstance(model, Classifier) and (mean is not None or std is not None):
-        raise UsageError("a model from load_model normalises its own input, so it takes no mean or std")
-
-    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        if isinstance(model, Classifier):
-            crop = model.preprocessing.crop
-            are_inputs = isinstance(images, Tensor) and images.shape[2:] == crop and size != "original"
-            pictures = as_pictures(
-                images, model.preprocessing.channels, settings.on_grid or not are_inputs, white_level
-            )
-            chosen = choose_device(device)
-        else:
-            are_inputs, pictures = True, as_pictures(images, None, settings.on_grid, white_level)
-            chosen = choose_device(device or next((weight.device for weight in model.parameters()), "cpu"))
-        settings = replace(settings, size="model") if are_inputs else settings
-        with borrowed(model.module if isinstance(model, Classifier) else model, chosen) as module:
-            if isinstance(model, Classifier):
-                classifier = replace(model, module=module)
-            else:
-                classifier = plain_classifier(module, pictures, mean, std)
-            classes = class_indices(classifier, true_classes, len(pictures))
-            aims = class_indices(classifier, targets, len(pictures))
-            sources = (
-                Source.of_input(picture, settings, label, index)
-                if are_inputs
-                else Source.of(picture, classifier.preprocessing, settings, label, index)
-                for index, (picture, label) in enumerate(zip(pictures, classes, strict=True))
-            )
-            # A training loop brings new weights with each small batch, and tuning them would cost more than it saves.
-            values = pictures[0].pixels.size
-            tuned = (
-                isinstance(model, Classifier) or values > SMALL_INPUT_VALUES or len(pictures) * values > UNTUNED_VALUES
-            )
-            job = Attack(classifier, settings, chosen, batch_size, len(pictures), tuned)
-            found = _run(job, (replace(source, target=aim) for source, aim in zip(sources, aims, strict=True)))
-    as_floats = isinstance(images, Tensor) and images.is_floating_point()
-    return gather(
-        found, settings, classifier.class_names, as_floats, given.shape if isinstance(given, np.ndarray) else None
-    )
-
-
-def _run(job: Attack, sources: Iterator[Source]) -> list[Outcome]:
     found: list[Outcome] = []
-    lock = threading.Lock()
-
-    def take(idle: bool) -> Source | None:
-        with lock:
-            return next(sources, None)
-
-    job.run(take, found.append)
-    return sorted(found, key=lambda outcome: outcome.source.tag)
+    with prepared(model, images, settings, mean, std, device, batch_size, keeps_size=size == "original") as ready:
+        pictures, count = ready.pictures(images), len(images)
+        classes, aims = (class_indices(ready.classifier, each, count) for each in (true_classes, targets))
+        job = Attack(ready.classifier, ready.settings, ready.device, batch_size, count, ready.is_worth_tuning(count))
+        sources = map(ready.source, pictures, classes, range(count))
+        job.run_all((replace(source, target=aim) for source, aim in zip(sources, aims, strict=True)), found.append)
+    found.sort(key=lambda outcome: outcome.source.tag)
+    as_floats = isinstance(images, Tensor) and images.is_floating_point()
+    array_shape = given.shape if isinstance(given, np.ndarray) else None
+    return gather(found, ready.settings, ready.classifier.class_names, as_floats, array_shape)

@@ -16,7 +16,7 @@ from ..classifier.model import Classifier
 from ..classifier.outputs import Logits
 from ..errors import UsageError
 from ..images.decode import Picture, check_limits, decode
-from ..images.layout import channel_axis, channels_last, check_values
+from ..images.layout import channel_axis, channels_last, check_values, whole_if_possible
 from ..images.preprocessing import Preprocessing
 
 Images = Tensor | NDArray[Any] | Image.Image | Sequence[Image.Image]
@@ -58,7 +58,7 @@ def as_pictures(
         levels = levels.round_().to(torch.uint8) if rounded else levels
     elif levels.dtype != torch.uint8:
         raise UsageError(f"images must be uint8 or floating point, not {levels.dtype}")
-    return [Picture(pixels) for pixels in levels.contiguous().cpu().numpy()]
+    return [Picture(whole_if_possible(pixels)) for pixels in levels.contiguous().cpu().numpy()]
 
 
 def as_module(model: Any) -> nn.Module:

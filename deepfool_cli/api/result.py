@@ -42,6 +42,30 @@ class Result:
     jpeg_files: tuple[bytes | None, ...]  # with format "jpeg", since encoding the images again would differ
 
 
+def pixels_of(outcome: Outcome, settings: Settings) -> NDArray[Any]:
+    """H x W x C: the example, or else the clean image."""
+    if outcome.image is not None:
+        return outcome.image
+    source = outcome.source.canvas.picture.pixels if outcome.source.canvas else outcome.source.seen
+    return source if settings.on_grid else source / np.float32(255)
+
+
+def as_images(arrays: list[NDArray[Any]], array_shape: tuple[int, ...] | None, scaled: bool = False) -> Any:
+    """In the form that they were given in. `array_shape` is that of a NumPy array."""
+
+    def as_tensor(array: NDArray[Any]) -> Tensor:
+        tensor = torch.from_numpy(array).movedim(-1, -3).contiguous()
+        return tensor / 255 if scaled else tensor
+
+    if len({array.shape for array in arrays}) > 1:
+        return tuple(map(as_tensor, arrays))
+    images = as_tensor(np.stack(arrays))
+    if not array_shape:
+        return images
+    axis = channel_axis(array_shape, "the array")
+    return (images[:, 0] if axis is None else images.movedim(1, axis)).contiguous().numpy()
+
+
 def gather(
     found: list[Outcome],
     settings: Settings,
@@ -49,25 +73,11 @@ def gather(
     as_floats: bool,
     array_shape: tuple[int, ...] | None,
 ) -> Result:
-    def pixels(outcome: Outcome) -> Any:
-        if outcome.image is not None:
-            return outcome.image
-        source = outcome.source.canvas.picture.pixels if outcome.source.canvas else outcome.source.seen
-        return source if settings.on_grid else source / np.float32(255)
-
-    def as_tensor(array: Any) -> Tensor:
-        tensor = torch.from_numpy(array).movedim(-1, -3).contiguous()
-        return tensor / 255 if as_floats and settings.on_grid else tensor
-
     def column(name: str, absent: float) -> Tensor:
         return torch.from_numpy(np.array([outcome.metrics.get(name, absent) for outcome in found]))
 
-    arrays = [pixels(outcome) for outcome in found]
-    same_size = len({array.shape for array in arrays}) == 1
-    images: Any = as_tensor(np.stack(arrays)) if same_size else tuple(map(as_tensor, arrays))
-    if array_shape:
-        axis = channel_axis(array_shape, "the array")
-        images = (images[:, 0] if axis is None else images.movedim(1, axis)).contiguous().numpy()
+    arrays = [pixels_of(outcome, settings) for outcome in found]
+    images = as_images(arrays, array_shape, scaled=as_floats and settings.on_grid)
     absent = dict.fromkeys(("l2", "linf", "l2_model", "linf_model", "distance", "searched", "rho"), np.nan)
     absent |= {
         "clean_prob": np.nan,

@@ -3,18 +3,23 @@
 import logging
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import noise
 from ..errors import ImageError, reason
+from . import precision
 from .device import has_bfloat16, is_out_of_memory
 from .model import Classifier
-from .outputs import made_up_image, padded
+from .outputs import Logits, made_up_image, padded
+from .precision import agree
+from .randomness import refuse_randomness
 from .smoothing import Smoothing
-from .tuned.tuning import agree, light_copy, tune, untuned
+from .tuned.tuning import Tuning, light_copy, tune
+from .unblocking import Unblocking
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +28,7 @@ log = logging.getLogger(__name__)
 TOLERANCE = {"cpu": 2e-5, "cuda": 1e-4}
 DEEP_LAYERS = 8
 MEASURED_IMAGES = 4
+MASKED = -1e30  # in place of -inf, for a class that the model rules out
 BATCH_MULTIPLE = {"cpu": 1, "cuda": 16}  # cuDNN plans each new batch size afresh, so keep the sizes few
 
 
@@ -34,18 +40,29 @@ class Pass(NamedTuple):
 
 
 class Network:
-    def __init__(self, classifier: Classifier, device: torch.device, exact_gradients: bool, tuned: bool = True) -> None:
+    def __init__(
+        self,
+        classifier: Classifier,
+        device: torch.device,
+        exact_gradients: bool,
+        tuned: bool = True,
+        smooths_pooling: bool = False,
+    ) -> None:
+        """Smoothing max-pooling can add half to the time of a pass, which pays only in a thorough search."""
         original = classifier.module.to(device)
         test_image = made_up_image(classifier.preprocessing).to(device)
         matrices = [weight.detach() for weight in original.parameters() if weight.ndim > 1]
         deep = len(matrices) >= DEEP_LAYERS
         half = deep and not exact_gradients and has_bfloat16(device)
-        tuning = tune(original, test_image, half) if tuned else untuned(original, test_image)
+        test_logits = refuse_randomness(original, test_image)
+        self._unblocks = not exact_gradients and _gains_by_unblocking(original, test_image, test_logits)
+        # A tuned copy has gradients of its own making, which `Unblocking` cannot reach.
+        tuning = tune(original, test_image, half) if tuned and not self._unblocks else Tuning(original)
         log.debug(
             "%s on %s: %s", classifier.name, device, f"{tuning.plan or 'untuned'}{', taped' if tuning.tape else ''}"
         )
 
-        self.device, self.in_half = device, classifier.in_half
+        self.device, self.in_half, self.exact_gradients = device, classifier.in_half, exact_gradients
         self.class_count = original.class_count
         self.input_values = test_image.numel()
         # Each thread gets its own layers, but a hook may write to something that they would share.
@@ -60,9 +77,13 @@ class Network:
         self.head = heads[-1].flatten(1) if heads and deep else None
         self._module, self._test_image = tuning.module, test_image
         self._tolerance = max(TOLERANCE[device.type], 4 * tuning.logit_error)
-        self._usual_scale = tuning.logit_scale
-        self.tape = tuning.tape
+        self._usual_scale = float(precision.scale(test_logits))
+        self._smooths_pooling, self.tape = smooths_pooling, tuning.tape
         self.activation_count = len(self.run(255 * test_image).watched)
+        if self.tape and smooths_pooling:  # which a tape cannot
+            self.tape, count = None, self.activation_count
+            self.activation_count = len(self.run(255 * test_image).watched)
+            self.tape = tuning.tape if count == self.activation_count else None
 
     @property
     def fork_safe(self) -> bool:
@@ -72,7 +93,8 @@ class Network:
     def run(self, levels: Tensor) -> Pass:
         """A forward pass that can be followed by backward ones."""
         try:
-            return self._run(levels)
+            done = self._run(levels)
+            return done._replace(logits=done.logits.clamp_min(MASKED))
         except Exception as error:  # the user's model can raise anything
             if is_out_of_memory(error):
                 raise
@@ -83,7 +105,12 @@ class Network:
             played = self.tape.play(levels / 255)
             return Pass(levels, played.logits, played.watched, lambda seed, widths: played.gradient(seed / 255, widths))
         levels = levels.detach().requires_grad_()
-        with torch.enable_grad(), Smoothing(self.padded_size(len(levels))) as smoothing:
+        unblocking = Unblocking(self._module) if self._unblocks else nullcontext()
+        with (
+            torch.enable_grad(),
+            Smoothing(self.padded_size(len(levels)), self._smooths_pooling) as smoothing,
+            unblocking,
+        ):
             logits = self._logits(levels)
 
         def gradient(seed: Tensor, widths: Tensor | None) -> Tensor:
@@ -139,4 +166,18 @@ class Network:
         done.gradient(done.logits, None)
 
     def tolerance(self, logits: Tensor) -> Tensor:
-        return self._tolerance * logits.abs().amax(1).clamp_min(self._usual_scale)
+        from_sums = self._tolerance * precision.scale(logits).clamp_min(self._usual_scale)
+        return from_sums.maximum(precision.LAST_PLACES * precision.competing(logits))
+
+
+def _gains_by_unblocking(module: Logits, image: Tensor, expected: Tensor) -> bool:
+    """Not if the model leaves torch, or is left flat: its `detach` may then be what lends that step a gradient."""
+    image = image.clone().requires_grad_()
+    with suppress(Exception):  # the user's model can raise anything, and is then run as it is
+        with torch.enable_grad(), Smoothing(module.fixed_batch_size or 1) as smoothing, Unblocking(module) as mode:
+            logits = module(image)
+        if mode.was_needed and not mode.left_torch and agree(logits.detach(), expected):
+            smoothing.use(image.new_ones(1, len(smoothing.watched)))
+            (gradient,) = torch.autograd.grad(logits, image, noise.uniform(logits.shape, logits.device))
+            return bool(gradient.isfinite().all() and gradient.any())
+    return False

@@ -22,6 +22,7 @@ from ..images.preprocessing import CENTRINGS, INTERPOLATIONS, Preprocessing
 # Multiples of the crop, chosen so that the ways of rounding a side or an offset come apart.
 TEST_SHAPES = ((1.52, 2.03), (1.87, 1.41), (1.33, 1.76), (2.11, 1.63), (1.45, 1.59), (1.71, 2.29))
 LEAST_LIKENESS = 0.5  # a correlation
+LEVEL_TOLERANCE = 6  # a resize to very few pixels blurs the surround into the middle
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,17 @@ def fingerprint_of(preprocessing: Preprocessing) -> list[float] | None:
     pixels = np.random.default_rng(0).integers(0, 256, (301, 403, preprocessing.channels), dtype=np.uint8)
     seen = preprocessing.view(pixels).ravel()
     return [float(part.mean()) for part in np.array_split(seen, min(64, len(seen)))] + [float(seen.std())]
+
+
+def keeps_levels(preprocessing: Preprocessing) -> bool:
+    """Whether a grey comes through as that grey, whatever surrounds it."""
+    side, (height, width) = 2 * max(preprocessing.crop) + 16, preprocessing.crop
+    for grey, surround in ((64, 160), (176, 112)) if preprocessing.own_view else ():
+        pixels = np.full((side, side, preprocessing.channels), surround, np.uint8)
+        pixels[side // 5 : -side // 5, side // 5 : -side // 5] = grey
+        if not np.allclose(preprocessing.view(pixels)[height // 2, width // 2], grey, atol=LEVEL_TOLERANCE):
+            return False
+    return True
 
 
 def _with_levels(view: OwnView) -> tuple[OwnView, tuple[int, int]]:

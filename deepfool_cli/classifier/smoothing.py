@@ -1,7 +1,7 @@
 """Gradients that look past flat regions. The forward pass is left as it is, so verdicts stay exact.
 
-A ReLU that is off has no gradient, although the next step may switch it on. So in the backward pass, each
-activation's derivative is averaged over a width τ around its input z.
+A ReLU that is off has no gradient, although the next step may switch it on. Nor has the loser of a pooling window.
+So in the backward pass, the derivative of each such function is averaged over a width τ around its input z.
 """
 
 import math
@@ -14,98 +14,73 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .slopes import POOLINGS, SMOOTHED, Call, Width, plain_name, slope_of, values_of
+
 WATCHED_UNITS = 256  # of each layer, to tell how far its input has moved
-SECANT_SPAN = 3  # a uniform average over ±3τ has about the spread of sigmoid(z / τ)
-
-Activation = Callable[[Tensor], Tensor]
-
-
-# Each gives the gradient at z from the one at f(z). A width is a number where there is only one image.
-
-
-def _logistic(f: Activation, z: Tensor, gradient: Tensor, width: Tensor | float) -> Tensor:
-    return (z * (1 / width)).sigmoid_().mul_(gradient)
-
-
-def _secant(f: Activation, z: Tensor, gradient: Tensor, width: Tensor | float) -> Tensor:
-    span = SECANT_SPAN * width
-    return f(z + span).sub_(f(z - span)).div_(2 * span).mul_(gradient)
-
-
-def _straight_through(f: Activation, z: Tensor, gradient: Tensor, width: Tensor | float) -> Tensor:
-    return gradient
-
-
-SLOPES = {
-    "relu": _logistic,
-    **dict.fromkeys(("relu6", "hardtanh", "leaky_relu", "threshold", "clamp", "clamp_min", "clip"), _secant),
-    **dict.fromkeys(("sign", "tanh", "sigmoid", "gelu", "silu", "hardswish", "elu"), _secant),
-    **dict.fromkeys(("round", "floor", "ceil", "trunc"), _straight_through),
-}
 
 
 class Smoothing(TorchFunctionMode):
     """Watches one forward pass. It sees functions rather than layers, so it reaches models that cannot be traced."""
 
-    def __init__(self, batch_size: int) -> None:
+    def __init__(self, batch_size: int, of_pooling: bool = False) -> None:
         super().__init__()
-        self._batch_size = batch_size
-        self.watched: list[Tensor] = []  # for each activation in the order of the calls, [N, WATCHED_UNITS] of z
-        self._widths: Sequence[Tensor | float] = ()
+        self._batch_size, self._names = batch_size, SMOOTHED.union(POOLINGS) if of_pooling else SMOOTHED
+        self.watched: list[Tensor] = []  # for each smoothed function in the order of the calls, [N, WATCHED_UNITS] of z
+        self._widths: Sequence[Width] = ()
 
     def use(self, widths: Tensor | None) -> None:
-        """τ for the next backward pass, [N, activations], or None for the true gradient."""
+        """τ for the next backward pass, [N, functions], or None for the true gradient."""
         self._widths = by_layer(widths)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if (slope := slope_of(name)) is None or not args or not self._is_per_image(z := args[0]):
+        if plain_name(name) not in self._names or not args or (axis := self._image_axis(z := args[0])) is None:
             return func(*args, **kwargs)
-
-        others = args[1:]  # f must not hold z, whose backward node will hold f
-
-        def f(values: Tensor) -> Tensor:
-            return func(values, *others, **kwargs)
+        f = Call(func, args[1:], kwargs)  # it must not hold z, whose backward node will hold it
+        if (slope := slope_of(plain_name(name), f, z)) is None:
+            return func(*args, **kwargs)
 
         in_place = name.partition(".")[0].endswith("_") or kwargs.get("inplace")
         before, layer = z.detach().clone() if in_place else z.detach(), len(self.watched)
         # Changed in place, a view has no backward node of its own.
-        result = f(z.clone() if in_place and z._is_view() else z)
-        if result.shape == before.shape and result.grad_fn:
-            by_image = before if len(z) == self._batch_size else before.reshape(self._batch_size, -1)
+        result = func(z.clone() if in_place and z._is_view() else z, *f.args, **kwargs)
+        if node := values_of(result).grad_fn:
+            by_image = before.movedim(axis, 0) if axis else before
+            if len(by_image) != self._batch_size:
+                by_image = by_image.reshape(self._batch_size, -1)
             self.watched.append(watched(by_image))
-            result.grad_fn.register_hook(partial(self._backward, layer, partial(slope, f, before)))
+            node.register_hook(partial(self._backward, layer, axis, partial(slope, f, before), before))
         return z.copy_(result) if in_place and z._is_view() else result
 
-    def _is_per_image(self, z: Any) -> bool:
-        """Whether `z` depends on the images, and has as many rows for each. Windowed attention has several."""
-        tracked = isinstance(z, Tensor) and z.requires_grad and torch.is_grad_enabled()
-        return tracked and z.ndim > 1 and z.numel() > 0 and len(z) % self._batch_size == 0
+    def _image_axis(self, z: Any) -> int | None:
+        """Along which the images lie, if `z` depends on them. Windowed attention has several rows for each, and an
+        ensemble stacks its members in front."""
+        if not (isinstance(z, Tensor) and z.requires_grad and torch.is_grad_enabled() and z.ndim > 1 and z.numel()):
+            return None
+        if z.ndim > 2 and z.shape[1] == self._batch_size != len(z) and (z.ndim == 3 or len(z) % self._batch_size):
+            return 1
+        return None if len(z) % self._batch_size else 0
 
     def _backward(
-        self, layer: int, slope: Callable[..., Tensor], inputs: tuple[Any, ...], outputs: tuple[Any, ...]
+        self, layer: int, axis: int, slope: Callable[..., Tensor], z: Tensor, inputs: Any, outputs: Any
     ) -> tuple[Any, ...] | None:
-        if layer >= len(self._widths) or inputs[0] is None:
+        if layer >= len(self._widths) or inputs[0] is None or inputs[0].shape != z.shape:
             return None
-        return (slope(outputs[0], against(outputs[0], self._widths[layer])), *inputs[1:])
+        return (slope(outputs[0], against(z, self._widths[layer], axis)), *inputs[1:])
 
 
 def by_layer(widths: Tensor | None) -> list[Any]:
     return [] if widths is None else widths[0].tolist() if len(widths) == 1 else list(widths.T)
 
 
-def against(z: Tensor, width: Tensor | float) -> Tensor | float:
+def against(z: Tensor, width: Width, axis: int = 0) -> Width:
     """Each image's width, lined up with its rows of z."""
     if not isinstance(width, Tensor):
         return width
-    return width.to(z.dtype)[:, None].expand(-1, len(z) // len(width)).reshape(-1, *[1] * (z.ndim - 1))
-
-
-@cache
-def slope_of(name: str) -> Callable[..., Tensor] | None:
-    return SLOPES.get(name.partition(".")[0].strip("_"))  # an exported graph calls "relu.default"
+    rows = width.to(z.dtype)[:, None].expand(-1, z.shape[axis] // len(width))
+    return rows.reshape(-1, *[1] * (z.ndim - 1 - axis))
 
 
 def watched(z: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import click
 from click.core import ParameterSource
 
 from ..errors import UsageError
-from ..settings import DEFAULT_OVERSHOOT, DEFAULT_QUALITY, Format, Method, Norm, Settings, Size
+from ..settings import DEFAULT_OVERSHOOT, DEFAULT_QUALITY, Format, Method, Settings, Size
 from .options import FILE, FILES, FIRST, RUNNING, SEARCH, Command, choice, option, running
 from .streams import console
 
@@ -27,7 +27,7 @@ def count_or_all(text: str) -> int | str:
 )
 @running
 @option(FIRST, "--target", metavar="CLASS", help="Reach this class, by index or name.")
-@option(SEARCH, "--norm", type=choice(Norm), default=Settings.norm, help="The norm to minimise.")
+@option(SEARCH, "--norm", default="l2", metavar="l2|linf", help="The norm to minimise.")
 @option(SEARCH, "--refine", type=int, default=0, metavar="N", help="Up to N more gradients to shrink each result.")
 @option(SEARCH, "--method", type=choice(Method), default=Settings.method, help="paper is DeepFool step for step.")
 @option(SEARCH, "--candidates", type=count_or_all, default="10", metavar="K|all", help="Rivals come from the top K.")

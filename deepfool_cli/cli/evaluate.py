@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from ..errors import UsageError
-from ..settings import Settings
 from . import options as shared
 from .streams import console
 
@@ -21,47 +20,45 @@ log = logging.getLogger(__name__)
     shared.FIRST, "-o", "--output", type=shared.FILE, metavar="OUT", help="Keep the runs, in OUT/l2 and OUT/linf."
 )
 @shared.running
+@shared.option(
+    shared.SEARCH, "--refine", type=int, default=0, metavar="N", help="Up to N more gradients for each close survivor."
+)
 @shared.reporting
 def evaluate(output: str | None, **options: Any) -> int:
     """Measure robust accuracy, as papers report it: in floats, against a thorough attack.
 
     With no --radius, finds every image's L2 distance.
     """
-    import tempfile
-
-    from ..results import MANIFEST, StoredRun
+    from .. import evaluation
+    from ..results import MANIFEST
     from .reporting import Reporter
     from .rows import RowPrinter, log_summary
     from .running import find_inputs, make_job, shard_of
 
     reporter, shard = Reporter.from_options(options), shard_of(options)
-    if any(radius.norm is None for radius in reporter.radii):
-        raise UsageError("give each --radius its norm, as in l2:0.5 or linf:8/255")
-    if any(radius.norm == "inf" and radius.value > 1 for radius in reporter.radii):
-        raise UsageError("pixels run from 0 to 1, so write an L∞ radius in grey levels as linf:8/255")
+    plan = evaluation.plan(reporter.radii, options["refine"], options["white_level"])
     if output == "-" or (output and os.path.exists(os.path.join(output, MANIFEST))):
         raise UsageError(f"evaluate makes the folders l2 and linf inside its output, which cannot be {output}")
     if shard.total > 1 and not output:
         raise UsageError("shards need an output folder to meet in; add -o")
 
     runs = []
-    with console(options["quiet"], options["verbose"]) as out, tempfile.TemporaryDirectory() as scratch:
-        found = find_inputs(options, output or scratch)
+    with console(options["quiet"], options["verbose"]) as out:
+        found = find_inputs(options, output)
         inputs = list(found.inputs)  # each norm goes through them
-        for name, norm in shared.NORM_PREFIXES.items():
-            radii = tuple(radius.value for radius in reporter.radii if radius.norm == norm)
-            if radii or (norm == "2" and not reporter.radii):
-                folder = os.path.join(output or scratch, name)
-                job = make_job(Settings.for_evaluation(norm, radii, options["white_level"]), options, out)
-                job.keeps_images = bool(output or reporter.html)
-                job.run(inputs, False, folder, RowPrinter(out, None, False, folder))
-                out.end_progress()
-                log_summary(job.summary, shard, found.search.passed_over, folder if output else None)
-                runs.append((folder, name))
-        stored = [replace(StoredRun.read(folder), alias=None if output else name) for folder, name in runs]
-        # Work left over from an earlier, larger job would never be finished, and then nobody would gate.
-        only_this_job = all(run.manifest["progress"]["inputs"] == job.summary.inputs for run in stored)
-        if not options["shard"] and shard.total > 1 and only_this_job and any(run.unfinished for run in stored):
-            log.info("the last of the launcher's processes to finish will report")
-            return 0
-        return reporter(stored, out) or int(any(row["status"] == "error" for run in stored for row in run.rows))
+        for name, settings in plan.items():
+            job, folder = make_job(settings, options, out), output and os.path.join(output, name)
+            printer = RowPrinter(out, None, False, "")
+            run = evaluation.of_files(job, inputs, folder or None, printer, reporter.pictured_rows // len(plan))
+            runs.append(run if folder else replace(run, alias=name))
+            out.end_progress()
+            log_summary(job.summary, shard, found.search.passed_over, folder)
+
+        if launched := shard.total > 1 and not options["shard"]:
+            if shard.number:
+                log.info("the launcher's first process will report")
+                return 0
+            runs = evaluation.once_all_shards_are_in(runs, job.summary.inputs, shard)
+        if abandoned := launched and any(run.unfinished for run in runs):
+            log.error("the launcher's other processes never came to %s; is it on a disk that they all share?", output)
+        return reporter(runs, out) or int(abandoned or any(row["status"] == "error" for r in runs for row in r.rows))

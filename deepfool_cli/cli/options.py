@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from ..settings import Norm
+from ..settings import NORM_PREFIXES, Radius
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Decorator = Callable[[Function], Function]
@@ -17,7 +17,6 @@ FIRST, MODEL, SEARCH, FILES, REPORT, RUNNING = HEADINGS = (
     *("Start with these", "Your model", "The search", "Reading and writing images"),
     *("The report and the gate", "Machines, pipes and cron"),
 )
-NORM_PREFIXES: dict[str, Norm] = {"l2": "2", "linf": "inf"}
 
 
 class Option(click.Option):
@@ -70,8 +69,7 @@ def numbers(text: str) -> list[float]:
         raise ValueError(f"{text!r} is not a list such as 0.485,0.456,0.406") from None
 
 
-def radius(text: str) -> tuple[str | None, float]:
-    """The norm, if it has a prefix, and the value."""
+def radius(text: str) -> Radius:
     prefix, _, number = text.lower().strip().rpartition(":")
     numerator, slash, denominator = number.partition("/")
     try:
@@ -80,7 +78,7 @@ def radius(text: str) -> tuple[str | None, float]:
         value = math.nan
     if not 0 <= value < math.inf or prefix not in ("", *NORM_PREFIXES):
         raise ValueError(f"{text!r} is not a radius such as l2:0.5 or linf:8/255")
-    return NORM_PREFIXES.get(prefix), value
+    return Radius(NORM_PREFIXES.get(prefix), value)
 
 
 quiet = option(RUNNING, "-q", "--quiet", is_flag=True, help="Print nothing unless something is wrong.")
@@ -138,4 +136,5 @@ reporting = together(
     _of_report(
         "--max-drop", type=float, metavar="FRACTION", help="How far below it may be, such as 0.02.  [default: 0]"
     ),
+    _of_report("--allow-unlabelled", is_flag=True, help="Gate images with no label on whether their answer changes."),
 )

@@ -19,7 +19,8 @@ def report(folders: tuple[str, ...], **options: Any) -> int:
     Several runs are compared side by side, on the inputs that they share. A radius with no prefix is in each
     run's own norm.
     """
-    from .reporting import Reporter, read_runs
+    from ..evaluation import read_runs
+    from .reporting import Reporter
 
     reporter = Reporter.from_options(options)
     runs = [run for folder in folders for run in read_runs(folder)]

@@ -2,37 +2,19 @@
 
 import json
 import logging
-import os
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import UsageError
-from ..report import gate, table, words
+from ..evaluation import read_runs
+from ..report import evidence, gate, table, words
 from ..report.matching import first_like, on_shared_inputs
-from ..report.metrics import Radius, comparisons, metrics, radii_for, shown_radii
-from ..results import MANIFEST, StoredRun
-from ..run.manifest import model_differences
-from ..settings import EVALUATE
-from .options import NORM_PREFIXES
+from ..report.metrics import comparisons, metrics, radii_for, shown_radii
+from ..results import StoredRun
+from ..settings import Radius
 from .streams import Console, is_stdout, one_line, write_through
 
 log = logging.getLogger(__name__)
-
-
-def read_runs(folder: str) -> list[StoredRun]:
-    """A run, or those that `evaluate` made in this folder."""
-    inner = [
-        path for name in NORM_PREFIXES if os.path.isfile(os.path.join(path := os.path.join(folder, name), MANIFEST))
-    ]
-    paths = inner if inner and not os.path.exists(os.path.join(folder, MANIFEST)) else [folder]
-    first, *others = runs = list(map(StoredRun.read, paths))
-    for other in others:
-        if model_differences(first.manifest["model"], other.manifest["model"]):
-            raise UsageError(
-                f"{first.folder} and {other.folder} are of different models, so one is left from an earlier "
-                "evaluation. Name the one that you mean, or evaluate both norms again with --overwrite"
-            )
-    return runs
 
 
 @dataclass(frozen=True)
@@ -44,6 +26,7 @@ class Reporter:
     fail_under: float | None
     baselines: list[StoredRun]
     max_drop: float
+    allows_unlabelled: bool
     quiet: bool
 
     @classmethod
@@ -59,10 +42,25 @@ class Reporter:
         page_to_stdout = html is not None and is_stdout(html)
         if page_to_stdout and options["as_json"]:
             raise UsageError("the page and --json cannot both go to standard output")
-        asked, baselines = [Radius(*radius) for radius in radii or ()], read_runs(baseline) if baseline else []
         return cls(
-            asked, options["as_json"], html, page_to_stdout, fail_under, baselines, max_drop or 0, options["quiet"]
+            radii=list(radii or ()),
+            as_json=options["as_json"],
+            html=html,
+            page_to_stdout=page_to_stdout,
+            fail_under=fail_under,
+            baselines=read_runs(baseline) if baseline else [],
+            max_drop=max_drop or 0,
+            allows_unlabelled=options["allow_unlabelled"],
+            quiet=options["quiet"],
         )
+
+    @property
+    def pictured_rows(self) -> int:
+        if not self.html:
+            return 0
+        from ..report.gallery import PICTURED_ROWS
+
+        return PICTURED_ROWS
 
     @property
     def gates(self) -> bool:
@@ -77,12 +75,15 @@ class Reporter:
         self._show(runs, out)
         failures: list[str] = []
         for run in runs:
-            if self.gates and run.settings.method == EVALUATE and (count := gate.unlabelled(run)):
-                log.warning("%s: %d images have no label, so the gate takes their answers for right", run.title, count)
+            if self.gates:
+                failures += gate.lacking_evidence(run, self.allows_unlabelled)
+            elif self.quiet and not self.as_json:
+                for why in evidence.objections(run):
+                    log.warning("%s gives no robust accuracy: %s", run.title, why)
             if self.fail_under is not None and radii_for(run, self.radii):
                 failures += gate.under_threshold(run, self.radii, self.fail_under)
-            if self.baselines:
-                failures += gate.below_baseline(run, self.baselines, self.radii, self.max_drop)
+        if self.baselines:
+            failures += gate.below_baselines(runs, self.baselines, self.radii, self.max_drop)
         for failure in failures:
             log.error("%s", failure)
         return 3 if failures else 0

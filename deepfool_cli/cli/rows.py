@@ -61,7 +61,7 @@ def log_summary(summary: Summary, shard: Shard, passed_over: Counter[str], folde
     facts = [", ".join(counts) or "no images in this shard"]
     if shard.total > 1:
         share = summary.statuses.total() + summary.already_done
-        facts.insert(0, f"shard {shard.number}/{shard.total}: {share} of {summary.inputs}")
+        facts.insert(0, f"shard {shard.number}/{shard.total}: {share} of {len(summary.inputs)}")
     if passed_over:
         facts.append("passed over " + some_of((f"{count} {kind}" for kind, count in passed_over.most_common()), 8))
     if fooled := summary.statuses["fooled"]:

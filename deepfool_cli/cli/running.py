@@ -49,7 +49,7 @@ def shard_of(options: dict[str, Any]) -> Shard:
     return Shard.parse(options["shard"]) if options["shard"] else Shard(*launch()[:2])
 
 
-def find_inputs(options: dict[str, Any], output: str) -> Found:
+def find_inputs(options: dict[str, Any], output: str | None) -> Found:
     inputs, files_from, search = options["inputs"], options["files_from"], new_search(output)
     if "-" in inputs:
         raise UsageError("an image on stdin goes to stdout, with attack -o -; for a list of paths use --files-from -")

@@ -1,11 +1,16 @@
 """deepfool verify"""
 
 import logging
+import os
+from typing import TYPE_CHECKING
 
 import click
 
 from ..errors import ImageError
-from .streams import console, one_line
+from .streams import Console, console, one_line
+
+if TYPE_CHECKING:
+    from ..results import StoredRun
 
 log = logging.getLogger(__name__)
 
@@ -21,34 +26,39 @@ def verify(folder: str, model: str | None, weights: str | None, quiet: bool) -> 
     Prints each row that no longer holds, and exits 1 if there is one. With another model, prints the share
     of files that change that model's answer too.
     """
-    from ..results import StoredRun
+    from ..evaluation import read_runs
 
-    run = StoredRun.read(folder)
-    rows = [row for row in run.rows if row["status"] == "fooled"]
+    runs = read_runs(folder)
     with console(quiet) as out:
-        from ..run.verify import Verifier
+        faults = [_verify(run, model, weights, out, run.folder != folder) for run in runs]
+    return 1 if any(faults) else 0
 
-        verifier = Verifier.open(run, model, weights)
-        if run.unfinished:
-            log.warning("%s is %s", folder, run.unfinished)
-        out.start_progress(len(rows))
-        faults = transferred = 0
-        for row in rows:
-            try:
-                if verifier.own_model:
-                    verifier.check(row)
-                else:
-                    transferred += verifier.transfers(row)
-            except ImageError as fault:
-                faults += 1
-                out.write(one_line(f"{row['output']}: {fault}") + "\n")
-            out.advance()
-        out.end_progress()
 
-        sound, name = len(rows) - faults, verifier.classifier.name
-        if verifier.own_model:
-            log.info("%d of %d fooled rows hold for %s", sound, len(rows), name)
-        else:
-            share = f" ({transferred / sound:.1%})" if sound else ""
-            out.write(f"{transferred} of {sound}{share} transfer to {name}, which differs from the run's model\n")
-    return 1 if faults else 0
+def _verify(run: "StoredRun", model: str | None, weights: str | None, out: Console, is_one_norm: bool) -> int:
+    from ..run.verify import Verifier
+
+    verifier, rows = Verifier.open(run, model, weights), [row for row in run.rows if row["status"] == "fooled"]
+    place = os.path.basename(run.folder) if is_one_norm else ""
+    if run.unfinished:
+        log.warning("%s is %s", run.folder, run.unfinished)
+    out.start_progress(len(rows))
+    faults = transferred = 0
+    for row in rows:
+        try:
+            if verifier.own_model:
+                verifier.check(row)
+            else:
+                transferred += verifier.transfers(row)
+        except ImageError as fault:
+            faults += 1
+            out.write(one_line(f"{os.path.join(place, row['output'])}: {fault}") + "\n")
+        out.advance()
+    out.end_progress()
+
+    sound, name, lead = len(rows) - faults, verifier.classifier.name, place and f"{place}: "
+    if verifier.own_model:
+        log.info("%s%d of %d fooled rows hold for %s", lead, sound, len(rows), name)
+    else:
+        share = f" ({transferred / sound:.1%})" if sound else ""
+        out.write(f"{lead}{transferred} of {sound}{share} transfer to {name}, which differs from the run's model\n")
+    return faults

@@ -1,5 +1,6 @@
 """Many images in one file, read in place. A member's path is FILE#MEMBER, and works wherever a file's does."""
 
+import hashlib
 import os
 import re
 import threading
@@ -44,7 +45,7 @@ def exists(path: str) -> bool:
     return bool(file_of(member[0])) if (member := split(path)) else os.path.lexists(path)
 
 
-def content(path: str) -> bytes:
+def content(path: str, unrounded: bool = False) -> bytes:
     """The bytes of an image file, or of a member. A data set is quickest to read in its own order."""
     from ..images.decode import file_bytes
 
@@ -52,9 +53,16 @@ def content(path: str) -> bytes:
         return file_bytes(path)
     try:
         with _reading:
-            return open_dataset(member[0]).read(member[1])
+            dataset = open_dataset(member[0])
+            return dataset.read_unrounded(member[1]) if unrounded else dataset.read(member[1])
     except Exception as error:  # each container's library reports damage in its own way
         raise ImageError(f"cannot be read: {reason(error)}") from error
+
+
+def recorded_content(path: str, sha256: str | None) -> bytes:
+    """As the run that recorded this hash read it."""
+    data = content(path, unrounded=True)
+    return data if not split(path) or hashlib.sha256(data).hexdigest() == sha256 else content(path)
 
 
 @lru_cache(maxsize=64)

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import UsageError, some_of
+from ..images import encode
 from ..images.decode import check_limits
-from ..images.layout import channel_axis, channels_last, check_values
+from ..images.layout import channel_axis, channels_last, check_values, whole_if_possible
 from .dataset import Dataset
 
 LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
@@ -66,10 +67,22 @@ class Arrays(Dataset):
         self.members = {str(index): label for index, label in enumerate(labels)}
 
     def read(self, member: str) -> bytes:
+        levels = self._levels(member)
+        return _netpbm(levels if levels.dtype == np.uint8 else np.rint(levels).astype(np.uint8))
+
+    def read_unrounded(self, member: str) -> bytes:
+        levels = whole_if_possible(self._levels(member))
+        return _netpbm(levels) if levels.dtype == np.uint8 else encode.npy(levels)
+
+    def _levels(self, member: str) -> NDArray[Any]:
         (pixels,) = channels_last(self._images.rows(int(member), 1), self._axis)
-        height, width, channels = pixels.shape
-        levels = pixels if pixels.dtype == np.uint8 else np.rint(255 * pixels.astype(np.float32)).astype(np.uint8)
-        return f"P{5 if channels == 1 else 6} {width} {height} 255\n".encode() + levels.tobytes()  # a PGM or PPM file
+        return pixels if pixels.dtype == np.uint8 else 255 * pixels.astype(np.float32)
+
+
+def _netpbm(levels: NDArray[Any]) -> bytes:
+    """A PGM or PPM file."""
+    height, width, channels = levels.shape
+    return f"P{5 if channels == 1 else 6} {width} {height} 255\n".encode() + levels.tobytes()
 
 
 def _images_among(arrays: dict[str, _Array], chosen: str | None, path: str) -> str:

@@ -16,6 +16,10 @@ class Dataset(ABC):
     def read(self, member: str) -> bytes:
         """As an image file."""
 
+    def read_unrounded(self, member: str) -> bytes:
+        """As an .npy file of grey levels, if no image file could hold them."""
+        return self.read(member)
+
     def name(self, member: str) -> str:
         """Its place in the mirrored tree. Numbers are padded, so that they sort."""
         return member.zfill(len(str(len(self.members) - 1)))

@@ -1,13 +1,14 @@
 """The engine's entry point."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 import torch
 
+from ..classifier.audit import doubts
 from ..classifier.device import on_own_stream, true_float32
 from ..classifier.model import Classifier
 from ..classifier.network import Network
@@ -35,18 +36,22 @@ class Attack:
         batch_size: int | None,
         image_count: int | None,
         tuned: bool = True,
+        heed: Callable[[list[str]], None] | None = None,
     ) -> None:
+        """With `heed`, the model is audited. It is called with the doubts, before any worker exists."""
         self.settings = settings
         self.target = None if settings.target is None else classifier.classes.find(settings.target)
         self._model, self._streaming = classifier.module, image_count is None
         self._pixel_budget = pixel_budget()
         with true_float32(device, self._model):
             try:
-                self.network = Network(classifier, device, exact_gradients=settings.method == "paper", tuned=tuned)
+                self.network = Network(classifier, device, settings.method == "paper", tuned, settings.evaluates)
             except RuntimeError as error:
                 hint = "" if device.type == "cpu" else "; try --device cpu"
                 raise UsageError(f"cannot take the model's gradient on {device}: {reason(error)}{hint}") from error
             self.lanes = Lanes.fit(self.network, batch_size, image_count, not classifier.preprocessing.own_view)
+            if heed:
+                heed(doubts(classifier, self.network))
             # Now, before the caller starts any threads.
             self._workers = self._fork() if self.lanes.forked else []
 
@@ -99,6 +104,15 @@ class Attack:
                 stack.callback(callback)
             for future in as_completed([running.submit(lane, *numbered) for numbered in enumerate(loops)]):
                 future.result()
+
+    def run_all(self, sources: Iterator[Source], deliver: Callable[[Outcome], None]) -> None:
+        lock = threading.Lock()
+
+        def take(idle: bool) -> Source | None:
+            with lock:
+                return next(sources, None)
+
+        self.run(take, deliver)
 
     def _loop(self, spread: Spread, refill: Refill) -> Rounds:
         use_threads(self.lanes.threads)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .files.canvas import Rendering
 from .files.source import Source
+from .gains import Gains
 from .rows import Rows
 
 
@@ -32,6 +33,7 @@ class Clean(Rows):
     subset_pixels: Tensor | None  # see `PixelSubset`; None where every file holds exactly the model's input
     resized: Tensor  # the model sees the file through a resize
     has_second_route: Tensor  # and the file must also fool it when loaded as a tensor, or run in half precision
+    logits: Tensor  # [N, classes]
     top_class: Tensor
     probability: Tensor
     tolerance: Tensor  # the logits by which a class must win, for another machine's float32 to agree
@@ -64,17 +66,18 @@ class Point(Rows):
     l2: Tensor  # of the file against the source
     linf: Tensor
     writable: Tensor  # the output format can hold it
-    blind: Tensor  # found without gradients
 
 
 @dataclass(frozen=True)
 class Verdict(Rows):
     """What the float32 logits say of the current point. Made by `Judge`."""
 
+    logits: Tensor  # [N, classes]
     leader: Tensor  # the class that the rivals must beat
     gaps: Tensor  # [N, K]: the logits that each rival lacks
     lead: Tensor  # how far past the boundary the logits are
     fooled: Tensor
+    least_tie: Tensor  # the size of the smallest point at which another class has drawn level
     route_gap: Tensor  # how far the second route was behind the first when last checked
     fault: Tensor
 
@@ -99,6 +102,7 @@ class Cost(Rows):
 
     iterations: Tensor
     gradients: Tensor
+    searched: Tensor  # the radius that the search now keeps within, if it does
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,7 @@ class Batch(Rows):
     verdict: Verdict
     best: Best
     cost: Cost
+    gains: Gains
 
     def __len__(self) -> int:
         return len(self.clean.sources)

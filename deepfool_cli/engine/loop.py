@@ -113,7 +113,7 @@ def advance(
             states, end = [group.state, *states], end - len(group.batch)
         if not states:
             continue
-        part, state = batch[rows], Rows.join(states)
+        state = stage.review(part := batch[rows], Rows.join(states))
         done = (stage.done(part, state) | retired[rows]).tolist()
         passing = list(compress(rows, done))
         if staying := [index for index, is_done in enumerate(done) if not is_done]:
@@ -143,7 +143,14 @@ def _step(stage: Stage[Any], batch: Batch, state: Rows, probe: Probe, judge: Jud
     stuck = ~(r.flatten(1).sum(1) + cap).isfinite()
     r, cap = r.nan_to_num(0, 0, 0), cap.masked_fill(stuck, 0)
     on_grid = judge.settings.on_grid and not stage.in_floats
-    point = render(batch.clean, r, cap, on_grid, on_grid == judge.settings.on_grid, stage.blind, judge.spread)
-    gradients = probe.gradients_taken
-    cost = Cost(batch.cost.iterations + (gradients > 0) * stage.iterates, batch.cost.gradients + gradients)
-    return Group(replace(batch, point=point, survey=step.survey or batch.survey, cost=cost), state, stuck)
+    writable = on_grid == judge.settings.on_grid
+    point = render(batch.clean, r, cap, on_grid, writable, stage.in_own_pixels, judge.spread)
+    taken, cost, gains = probe.gradients_taken, batch.cost, batch.gains
+    searched = cost.searched if step.searched is None else step.searched
+    cost = Cost(cost.iterations + (taken > 0) * stage.iterates, cost.gradients + taken, searched)
+    if step.slope:
+        rival, w = step.slope
+        gains = gains.expecting(
+            rival, batch.verdict.leader, batch.verdict.logits, (point.seen - batch.point.seen).mul_(w).sum((1, 2, 3))
+        )
+    return Group(replace(batch, point=point, survey=step.survey or batch.survey, cost=cost, gains=gains), state, stuck)

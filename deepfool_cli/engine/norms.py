@@ -6,8 +6,12 @@ import torch
 from torch import Tensor
 
 from .batch import Point
+from .files.own_pixels import Room
 from .rows import per_image
 from .step_size import NO_CAP, StepSizer
+
+L2_STRIDE = 2  # on a sphere, a step turns r less than a step of signs does
+PROJECTION_PASSES = 2
 
 
 class Norm(ABC):
@@ -23,6 +27,14 @@ class Norm(ABC):
     @abstractmethod
     def direction(self, w: Tensor) -> Tensor:
         """That step."""
+
+    @abstractmethod
+    def heading(self, w: Tensor, r: Tensor, room: Room) -> Tensor:
+        """The direction of a descent's step from r, within a radius. It is zero where w is."""
+
+    @abstractmethod
+    def projected(self, r: Tensor, radius: Tensor, room: Room) -> Tensor:
+        """The nearest point within the radius and the room."""
 
     @abstractmethod
     def least_cap(self, sizer: StepSizer, gain: Tensor) -> Tensor:
@@ -56,6 +68,22 @@ class L2(Norm):
     def direction(self, w: Tensor) -> Tensor:
         return w / per_image(self.of(w))
 
+    def heading(self, w: Tensor, r: Tensor, room: Room) -> Tensor:
+        w = w * torch.where(w > 0, r < room[1], r > room[0])  # or most of the step could go on values that are stuck
+        return w * per_image(L2_STRIDE / self.of(w).clamp_min(1e-30))
+
+    def projected(self, r: Tensor, radius: Tensor, room: Room) -> Tensor:
+        """clip(t r). Each pass raises t to use what clipping has left of the radius, and none overshoots."""
+        t = (radius / self.of(r).clamp_min(1e-30)).clamp_max(1)
+        for _ in range(PROJECTION_PASSES):
+            scaled = r * per_image(t)
+            clipped = scaled.clamp(*room)
+            free = self.of(scaled.mul_(scaled == clipped)).square()
+            spare = (radius.square() - self.of(clipped).square()).clamp_min(0)
+            t = (t * (1 + spare / free.clamp_min(1e-30)).sqrt()).clamp_max(1)
+        r = (r * per_image(t)).clamp_(*room)
+        return r * per_image((radius / self.of(r.double()).clamp_min(1e-30)).clamp_max(1).float())
+
     def least_cap(self, sizer: StepSizer, gain: Tensor) -> Tensor:
         return torch.full_like(gain, NO_CAP)
 
@@ -86,6 +114,12 @@ class Linf(Norm):
 
     def direction(self, w: Tensor) -> Tensor:
         return w.sign()
+
+    def heading(self, w: Tensor, r: Tensor, room: Room) -> Tensor:
+        return w.sign() + 0 * w  # NaN stays NaN
+
+    def projected(self, r: Tensor, radius: Tensor, room: Room) -> Tensor:
+        return r.clamp_min(-per_image(radius)).clamp_max_(per_image(radius)).clamp_(*room)
 
     def least_cap(self, sizer: StepSizer, gain: Tensor) -> Tensor:
         return sizer.least_cap(gain)

@@ -1,14 +1,15 @@
 """What the attack found for one image."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
 
 from ..images import encode
 from ..images.decode import Picture
-from ..settings import EVALUATE, Settings, Status
+from ..settings import Settings, Status
 from .batch import Batch, Fault
 from .distance import distance
 from .files.source import Source
@@ -47,9 +48,13 @@ def outcomes(batch: Batch, settings: Settings) -> list[Outcome]:
         clean_prob=clean.probability,
         iterations=batch.cost.iterations,
         gradients=batch.cost.gradients,
+    )
+    searches = _by_image(
         fault=batch.verdict.fault,
-        searched=distance(clean, batch.point, norm),
-        beaten=best.blind,
+        reached=distance(clean, batch.point, norm),
+        radius=batch.cost.searched,
+        least_tie=batch.verdict.least_tie / 255,
+        misled=batch.gains.mislead,
     )
     once_fooled = _by_image(
         l2=(best.l2.double() if settings.on_grid else change.norm(dim=1)) / 255,
@@ -63,32 +68,64 @@ def outcomes(batch: Batch, settings: Settings) -> list[Outcome]:
     )
     crops = best.seen.to(torch.uint8) if settings.on_grid else best.seen / 255
     results = []
-    for source, metrics, found, crop, rendering in zip(
+    for source, metrics, search, found, crop, rendering in zip(
         clean.sources,
         always,
+        (_Search(**search) for search in searches),
         once_fooled,
         crops.permute(0, 2, 3, 1).contiguous().cpu().numpy(),
         best.renderings,
         strict=True,
     ):
-        fault, searched, beaten = map(metrics.pop, ("fault", "searched", "beaten"))
-        is_fooled = found["adv_class"] >= 0
-        if beaten or (fault == Fault.BAD_GRADIENT and not is_fooled):
-            metrics["gradient_check"] = "beaten" if beaten else "flat"
-        elif settings.method == EVALUATE and not (is_fooled or fault):  # with no bound, a sound search never fails
-            metrics["gradient_check"] = "lost"
-        if is_fooled:
+        least = found["distance"] if found["adv_class"] >= 0 else math.inf
+        metrics |= search.findings(least, settings)
+        if _is_example(least, settings):
             if found["rho"] == torch.inf:  # the source is all black
                 del found["rho"]
-            image, jpeg = (rendering.pixels, rendering.data) if rendering and settings.on_grid else (crop, None)
+            image, jpeg = (rendering.pixels, rendering.data) if rendering else (crop, None)
+            image = image / 255 if rendering and not settings.on_grid else image
             results.append(Outcome(source, "fooled", None, metrics | found, image, jpeg))
-        elif fault:
-            answered = fault != Fault.BAD_LOGITS or metrics["iterations"]
-            results.append(Outcome(source, *FAULTS[fault], metrics if answered else {}))
+        elif search.fault:
+            answered = search.fault != Fault.BAD_LOGITS or metrics["iterations"]
+            results.append(Outcome(source, *FAULTS[search.fault], metrics if answered else {}))
         else:
             limit = "at any ε" if settings.method == "fgsm" else f"within max-iter {settings.max_iter}"
-            results.append(Outcome(source, "not_fooled", f"not fooled {limit}", metrics | {"searched": searched}))
+            limit = "within the radius" if settings.radii else limit
+            results.append(Outcome(source, "not_fooled", f"not fooled {limit}", metrics))
     return results
+
+
+def _is_example(least: float, settings: Settings) -> bool:
+    return least < math.inf and least <= max(settings.radii, default=math.inf)
+
+
+class _Search(NamedTuple):
+    """How one image's search ended."""
+
+    fault: int
+    reached: float  # the distance of its last point
+    radius: float  # the last one that it kept within, or 0
+    least_tie: float
+    misled: int
+
+    def findings(self, least: float, settings: Settings) -> dict[str, Any]:
+        """`searched` and `gradient_check`, given the least distance at which the image was fooled."""
+        if least <= min(settings.radii, default=0):  # broken at every radius, so nothing is claimed for it
+            return {}
+        if self.fault in (Fault.BAD_GRADIENT, Fault.BAD_LOGITS) and least < math.inf:
+            return {"gradient_check": "interrupted"}
+        if self.fault:
+            return {"gradient_check": "flat"} if self.fault == Fault.BAD_GRADIENT else {}
+        survived = self.radius if self.radius < least else 0
+        marks = {
+            "misled": self.misled,
+            "lost": settings.evaluates and least == math.inf,  # with no bound, a sound search never fails
+            "tied": 0 < survived >= self.least_tie,
+        }
+        found = {"gradient_check": next((mark for mark, applies in marks.items() if applies), None)}
+        if settings.radii or least == math.inf:
+            return found | {"searched": survived if settings.radii else self.reached}
+        return found
 
 
 def _by_image(**columns: torch.Tensor) -> list[dict[str, Any]]:

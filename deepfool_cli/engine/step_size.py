@@ -8,7 +8,7 @@ steady gradients cross the rounding threshold first, which is where a grey level
 import torch
 from torch import Tensor
 
-from . import noise
+from .. import noise
 from .batch import Batch
 from .files import levels
 from .files.subset import Carrier

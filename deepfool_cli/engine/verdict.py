@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ..classifier.network import Network
 from ..images.decode import to_pillow
-from ..settings import EVALUATE, Settings
+from ..settings import Settings
 from .batch import Batch, Best, Clean, Cost, Fault, Point, Rivals, Survey, Verdict
-from .distance import distance
 from .files.render import Spread
 from .files.source import Source
 from .files.subset import stacked
+from .gains import Gains
 from .norms import NORMS
 from .rows import pick, where_true
 from .step_size import NO_CAP
@@ -33,14 +33,15 @@ class Judge:
         top_class, zero = logits.argmax(1), logits.new_zeros(len(x))
         no, count = zero.bool(), zero.long()
         subsets = None
-        if self.settings.size == "original" or self.settings.method == EVALUATE:
+        if self.settings.size == "original" or self.settings.evaluates:
             subsets = stacked([source.pixel_subset.pixels for source in sources], x.device)
         canvases = [source.canvas for source in sources]
         resized = no.new_tensor([bool(canvas and canvas.resizes) for canvas in canvases])
         in_half = self.network.in_half is not None and self.settings.size == "original"
         two_routes = no.new_tensor([bool(canvas and (canvas.has_tensor_route or in_half)) for canvas in canvases])
         tolerance = self.network.tolerance(logits)
-        clean = Clean(sources, x, activations, subsets, resized, two_routes, top_class, _confidence(logits), tolerance)
+        answer = (logits, top_class, _confidence(logits), tolerance)
+        clean = Clean(sources, x, activations, subsets, resized, two_routes, *answer)
 
         classes = self._rival_classes(sources, top_class, logits)
         leader, gaps = self._gaps(top_class, classes, logits, zero)
@@ -49,20 +50,21 @@ class Judge:
         fault = _note(fault, (labels >= 0) & (labels != top_class), Fault.WRONG_LABEL)
         fault = fault if self.target is None else _note(fault, top_class == classes[:, 0], Fault.ALREADY_TARGET)
 
-        point = Point(torch.zeros_like(x), zero + NO_CAP, x, [None] * len(x), zero, zero, no, no)
+        point = Point(torch.zeros_like(x), zero + NO_CAP, x, [None] * len(x), zero, zero, no)
         return Batch(
             clean,
             Rivals(classes, gaps),
             Survey(self._estimated_slopes(top_class, classes), no),
             point,
-            Verdict(leader, gaps, -gaps.amin(1), no, zero, fault),
+            Verdict(logits, leader, gaps, -gaps.amin(1), no, zero + torch.inf, zero, fault),
             Best(replace(point, l2=zero + torch.inf, linf=zero + torch.inf), count - 1, zero, zero),
-            Cost(count, count),
+            Cost(count, count, zero.double()),
+            Gains.none(zero),
         )
 
     def __call__(self, batch: Batch, logits: Tensor, stuck: Tensor) -> Batch:
         """The batch with the verdict on its current point. `stuck` marks the images that could not take a step."""
-        clean, point, best = batch.clean, batch.point, batch.best
+        clean, point, best, norm = batch.clean, batch.point, batch.best, NORMS[self.settings.norm]
         fault = _note(
             _note(batch.verdict.fault, stuck, Fault.BAD_GRADIENT), ~logits.isfinite().all(1), Fault.BAD_LOGITS
         )
@@ -70,7 +72,7 @@ class Judge:
         fooled = (lead.minimum(first - second) > clean.tolerance) & (fault == Fault.NONE)
         route_gap = batch.verdict.route_gap
 
-        improved = fooled & point.writable & NORMS[self.settings.norm].smaller(point, best.point)
+        improved = fooled & point.writable & norm.smaller(point, best.point)
         if self.settings.size == "original" and (rows := where_true(improved & clean.has_second_route)):
             second_lead = self._lead_by_second_route(batch[rows])
             fooled[rows], route_gap = second_lead > clean.tolerance[rows], route_gap.clone()
@@ -80,28 +82,29 @@ class Judge:
             best = new if all(flags) else new.where(improved, best)
 
         leader, gaps = self._gaps(clean.top_class, batch.rivals.classes, logits, route_gap)
-        return replace(batch, verdict=Verdict(leader, gaps, lead - route_gap, fooled, route_gap, fault), best=best)
+        least_tie = batch.verdict.least_tie.minimum(norm.size(point, on_grid=False).where(lead >= 0, torch.inf))
+        verdict = Verdict(logits, leader, gaps, lead - route_gap, fooled, least_tie, route_gap, fault)
+        return replace(batch, verdict=verdict, best=best, gains=batch.gains.after(logits, clean.tolerance))
 
     def retires(self, batch: Batch) -> Tensor:
         """The images that need nothing more, whatever their stage: they have a fault, or fall at every radius."""
         failed = batch.verdict.fault != Fault.NONE
         if not self.settings.radii:
             return failed
-        found = distance(batch.clean, batch.best.point, NORMS[self.settings.norm])
-        return failed | (batch.best.found & (found <= self.settings.radii[0]))
+        found = NORMS[self.settings.norm].size(batch.best.point, on_grid=False)
+        return failed | ((found / 255).double() <= self.settings.radii[0])
 
     def _rival_classes(self, sources: list[Source], top_class: Tensor, logits: Tensor) -> Tensor:
         if self.target is not None:
             return top_class.new_tensor([[self.target if s.target is None else s.target] for s in sources])
-        classes, candidates = self.network.class_count, self.settings.candidates
-        return _without(logits, top_class).topk(min(classes, classes if candidates == "all" else candidates) - 1)[1]
+        classes = self.network.class_count
+        return _without(logits, top_class).topk(min(classes, self.settings.most_candidates or classes) - 1)[1]
 
     def _estimated_slopes(self, top_class: Tensor, rivals: Tensor) -> Tensor:
         """‖W_k − W_c‖ from the last layer, which is right up to a factor that all of an image's rivals share."""
         if (head := self.network.head) is None:
             return torch.ones_like(rivals, dtype=torch.float32)
-        # One rank at a time, since `--candidates all` would otherwise copy the head for each image.
-        return torch.stack([(head[rival] - head[top_class]).norm(dim=1) for rival in rivals.T], 1)
+        return torch.cdist(head[top_class], head, compute_mode="donot_use_mm_for_euclid_dist").gather(1, rivals)
 
     def _gaps(self, top_class: Tensor, rivals: Tensor, logits: Tensor, route_gap: Tensor) -> tuple[Tensor, Tensor]:
         """The class to beat, and how far each rival is behind it."""

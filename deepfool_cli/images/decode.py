@@ -22,6 +22,7 @@ MAX_PIXELS = 120_000_000
 MAX_ASPECT = 100
 # Naming the formats keeps a stray file from the likes of Pillow's EPS reader, which runs Ghostscript.
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "AVIF", "HEIF", "PPM", "JPEG2000")
+LUMA = (0.299, 0.587, 0.114)  # as Pillow makes grey
 DNG_VERSION = 50706  # a TIFF tag
 
 # By EXIF orientation. Pillow's exif_transpose also rewrites the EXIF block, and fails on a camera's odd tags.
@@ -63,6 +64,16 @@ def read(source: str | bytes, channels: int, white_level: int | None = None) -> 
             colour.info = image.info
             return decode(colour, channels)
         return decode(image, channels, white_level)
+
+
+def read_levels(data: bytes, channels: int, white_level: int | None = None) -> Picture:
+    """Also from what `Dataset.read_unrounded` gives."""
+    if not data.startswith(np.lib.format.MAGIC_PREFIX):
+        return read(data, channels, white_level)
+    levels = np.load(io.BytesIO(data))
+    if levels.shape[2] > channels:
+        levels = (levels @ np.array(LUMA, np.float32))[..., None].clip(0, 255)
+    return Picture(levels.repeat(channels // levels.shape[2], 2))
 
 
 def file_bytes(path: str) -> bytes:

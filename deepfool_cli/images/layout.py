@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from ..errors import UsageError
 
 CHANNELS = (1, 3)
+WHOLE_LEVEL = 5e-5  # dividing by 255 in float32 moves a level by less than this
 
 
 def channel_axis(shape: tuple[int, ...], subject: str) -> int | None:
@@ -29,6 +30,13 @@ def channel_axis(shape: tuple[int, ...], subject: str) -> int | None:
 
 def channels_last(images: NDArray[Any], axis: int | None) -> NDArray[Any]:
     return images[..., None] if axis is None else np.moveaxis(images, axis, 3)
+
+
+def whole_if_possible(levels: NDArray[Any]) -> NDArray[Any]:
+    """One image's grey levels, as uint8 if that loses nothing."""
+    if levels.dtype == np.uint8 or np.abs(levels - (whole := np.rint(levels))).max() > WHOLE_LEVEL:
+        return levels
+    return whole.astype(np.uint8)
 
 
 def check_values(values: NDArray[Any], subject: str) -> None:

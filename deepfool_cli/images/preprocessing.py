@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -75,14 +76,25 @@ class Preprocessing:
         )
         return slice(top, top + self.crop[0]), slice(left, left + self.crop[1])
 
-    def view(self, pixels: Pixels) -> NDArray[Any]:
-        """What the model sees of a picture that Pillow opened, in grey levels."""
+    def view(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        """What the model sees of a picture, in grey levels. Floats are resized without rounding."""
+        if pixels.dtype != np.uint8:
+            if not self.own_view:
+                return self._resized_floats(pixels).clip(0, 255)
+            whole = np.rint(pixels)  # the function takes only these, so what they leave over goes round it
+            return self.view(whole.astype(np.uint8)) + self._resized_floats(pixels - whole)
         if self.own_view:
             if (seen := self.own_view(pixels)).shape[:2] != self.crop:
                 raise ImageError(
                     f"preprocess gives it {seen.shape[0]} x {seen.shape[1]} pixels, and others another size"
                 )
             return seen
+        return self._resized(pixels)
+
+    def _resized_floats(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        return np.concatenate([self._resized(plane) for plane in np.split(pixels, pixels.shape[2], 2)], 2)
+
+    def _resized(self, pixels: Pixels) -> NDArray[Any]:
         height, width = pixels.shape[:2]
         rows, columns = self.window(height, width)
         resized = to_pillow(pixels).resize(self.resized(height, width)[::-1], INTERPOLATIONS[self.interpolation])

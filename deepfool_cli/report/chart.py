@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from ..results import StoredRun
@@ -16,33 +16,38 @@ MOST_TICKS = 5
 Chart = dict[str, Any]
 
 
-def charts(runs: dict[int, StoredRun], marked: Sequence[float], share_name: str) -> tuple[Chart, Chart]:
+def charts(runs: dict[int, StoredRun], share_name: str) -> tuple[Chart, Chart]:
     """The share standing against the radius, and the distribution of distances, for runs of one norm."""
     norm = next(iter(runs.values())).settings.norm
     fooled = {
         number: sorted(evidence.distance(run, row) for row in run.rows if row["status"] == "fooled")
         for number, run in runs.items()
+        if not run.settings.radii
     }
+    marked = [radius for run in runs.values() for radius in run.settings.radii]
     # The farthest few would squeeze the rest into a corner.
     farthest = [values[int(0.95 * len(values))] for values in fooled.values() if values]
     reach = 1.05 * (max([*farthest, *marked], default=1) or 1)
     unit, suffix = (255, ", in 255ths") if norm == "inf" else (1, "")
     x_ticks = _ticks(reach * unit)
 
-    def curve(run: StoredRun, start: float, stop: float) -> str:
+    def curve(run: StoredRun) -> str:
         limits = sorted(evidence.standing_radius(run, row) for row in run.rows)
-        radii = (start + (stop - start) * step / POINTS for step in range(POINTS + 1))
+        radii = (reach * step / POINTS for step in range(POINTS + 1))
         return _steps([(r / reach, 1 - bisect_right(limits, r * (1 + evidence.ROUNDING)) / len(limits)) for r in radii])
 
-    # Below its smallest radius, a search stopped at its first success.
-    sound = {
-        number: (run, min(run.settings.radii or [0])) for number, run in runs.items() if not evidence.objections(run)
-    }
-    curves = {number: curve(run, first, reach) for number, (run, first) in sound.items()}
-    loose = {number: curve(run, 0, first) for number, (run, first) in sound.items() if first}
+    def measured(run: StoredRun) -> str:
+        """A search at given radii knows nothing of those in between. Each dot is a line of no length."""
+        right = fmean(row["status"] in evidence.ATTACKED for row in run.rows)
+        shares = {0: right} | {radius: fmean(evidence.standing(run, radius)) for radius in run.settings.radii}
+        return "".join(_steps([(radius / reach, share)] * 2) for radius, share in shares.items())
+
+    sound = {number: run for number, run in runs.items() if not evidence.objections(run)}
+    curves = {number: curve(run) for number, run in sound.items() if not run.settings.radii}
+    points = {number: measured(run) for number, run in sound.items() if run.settings.radii}
 
     counts = {number: _histogram(values, reach) for number, values in fooled.items()}
-    tallest = 1.05 * max(4, *map(max, counts.values()))
+    tallest = 1.05 * max([4, *map(max, counts.values())])
     bars = {
         number: _steps([*((index / BINS, count / tallest) for index, count in enumerate(bins)), (1, 0)])
         for number, bins in counts.items()
@@ -55,7 +60,7 @@ def charts(runs: dict[int, StoredRun], marked: Sequence[float], share_name: str)
             "x_ticks": x_ticks,
             "y_ticks": [(share, f"{share}%") for share in range(0, 101, 25)],
             "lines": curves,
-            "loose": loose,
+            "points": points,
         },
         {
             "title": f"Fooled images by the {name} size of their change",
@@ -63,7 +68,7 @@ def charts(runs: dict[int, StoredRun], marked: Sequence[float], share_name: str)
             "x_ticks": x_ticks,
             "y_ticks": _ticks(tallest),
             "lines": bars,
-            "loose": {},
+            "points": {},
         },
     )
 

@@ -4,28 +4,36 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 
-from ..results import Row, StoredRun
+from ..results import SEARCH_VERSION, Row, StoredRun
 
 ROUNDING = 1e-6  # the CSV has seven digits, and a norm of exactly 1/255 must count as within 1/255
+SAME_RADIUS = 1e-5  # 8/255 may be typed as 0.0313725
 NORM_COLUMNS = {"2": ("l2", "l2_model"), "inf": ("linf", "linf_model")}
 ENOUGH_TO_TELL = 10  # images
 NEAR_CHANCE = 0.15  # of the way from chance to all right
 NEARLY_EVERY = 0.9
-MISLEADING = 0.05  # if gradients are caught out on more than this share, they may have misled on any of the rest
+MISLEADING = 0.05  # if gradients are caught out on more than this share of the survivors, they may have misled on any
 GRADIENT_CHECKS = {
-    "flat": "they were flat",
+    "flat": "they were flat, as behind a step with no gradient",
     "lost": "they never led to another class",
+    "misled": "steps along them gained nothing, as with a wrong backward function",
+    "interrupted": "they or the logits became zero or NaN before the search was done",
     "beaten": "a short search without them found a much smaller change",
 }
+TIED = "tied"  # a mark too, but no fault of the gradients
+ATTACKED = ("fooled", "not_fooled")
+# All else that can move a figure, besides the model itself.
+SEARCH_SETTINGS = ("method", "refine", "candidates", "overshoot", "max_iter", "format", "size", "white_level")
+GEOMETRY = ("resize", "crop", "interpolation")
 
 
 def objections(run: StoredRun) -> list[str]:
     """Why the run gives no robust accuracy at all. With any of these, no figure is shown and no gate passes."""
     found = [run.unfinished] if run.unfinished else [] if run.rows else ["it has no rows"]
-    if _gradients_mislead(run):
-        found.append(
-            f"the model's gradients cannot be trusted ({_failed_gradient_checks(run)}), so it is not shown to be robust"
-        )
+    found += run.manifest["doubts"]
+    found += [why for radius in run.settings.radii or [0] if (why := misled(run, radius))][:1]
+    if not found and all(row["status"] == "error" for row in run.rows):
+        found.append("none of its inputs could be read and attacked")
     if run.settings.format == "jpeg":
         found.append("the distances of JPEG files are mostly compression noise")
     if run.settings.margin:
@@ -33,6 +41,27 @@ def objections(run: StoredRun) -> list[str]:
     if run.settings.target is not None:
         found.append("a targeted attack misses every nearer class")
     return found
+
+
+def unknown_at(run: StoredRun, radius: float) -> str | None:
+    """Why a run with no objections still has no figure at this radius."""
+    return misled(run, radius) if answers_for(run, radius) else "the search did not ask about this radius"
+
+
+def outdated(run: StoredRun) -> str | None:
+    """Its figures are shown, with this warning, but they pass no gate."""
+    if run.manifest["search_version"] >= SEARCH_VERSION:
+        return None
+    return "it has rows from an older, weaker search, which did not test the gradients; --overwrite measures it again"
+
+
+def misled(run: StoredRun, radius: float) -> str | None:
+    """The images that were broken within the radius say nothing about the gradients on those that were not."""
+    survivors = [row for row in run.rows if not _is_within(distance(run, row), _as_measured(run, radius))]
+    marks = _marks(survivors)
+    if marks.total() <= MISLEADING * sum(bool(row["gradient_check"]) or row["status"] in ATTACKED for row in survivors):
+        return None
+    return f"the model's gradients cannot be trusted ({_in_words(marks)}), so it is not shown to be robust"
 
 
 def distance(run: StoredRun, row: Row) -> float:
@@ -47,45 +76,73 @@ def distance(run: StoredRun, row: Row) -> float:
 
 def standing_radius(run: StoredRun, row: Row) -> float:
     """The image is shown to stand at every radius below this."""
-    if row["status"] == "error" or row["gradient_check"]:
+    if row["status"] not in ATTACKED or row["gradient_check"]:
         return 0.0
+    if run.settings.radii and row["searched"]:  # it was searched at that very radius
+        return row["searched"] * (1 + 2 * ROUNDING)
     return row["searched"] or math.ulp(0) if row["status"] == "not_fooled" else distance(run, row)
 
 
+def stands(run: StoredRun, row: Row, radius: float) -> bool:
+    return not _is_within(standing_radius(run, row), _as_measured(run, radius))
+
+
 def standing(run: StoredRun, radius: float) -> list[bool]:
-    return [standing_radius(run, row) > radius * (1 + ROUNDING) for row in run.rows]
+    return [stands(run, row, radius) for row in run.rows]
+
+
+def is_broken(run: StoredRun, row: Row, radius: float) -> bool:
+    """Whether the image has an example within the radius."""
+    return row["status"] == "fooled" and _is_within(distance(run, row), _as_measured(run, radius))
+
+
+def _as_measured(run: StoredRun, radius: float) -> float:
+    return next((own for own in run.settings.radii if math.isclose(radius, own, rel_tol=SAME_RADIUS)), radius)
+
+
+def _is_within(size: float, radius: float) -> bool:
+    return size <= radius * (1 + ROUNDING)
 
 
 def answers_for(run: StoredRun, radius: float) -> bool:
     """A search that was given radii stopped short wherever they were not at stake."""
-    return not run.settings.radii or any(math.isclose(radius, own, rel_tol=1e-5) for own in run.settings.radii)
+    return not run.settings.radii or _as_measured(run, radius) in run.settings.radii
 
 
 def unlike(first: StoredRun, second: StoredRun) -> list[str]:
-    """Differences in the attack that could pass for differences between the models."""
-    settings = (first.settings, second.settings)
-    pairs = {name: [getattr(each, name) for each in settings] for name in ("method", "refine", "format", "size")}
-    return [f"one has {name} {one}, and the other {other}" for name, (one, other) in pairs.items() if one != other]
+    """Differences in the measurement that could pass for differences between the models."""
+
+    def method(run: StoredRun) -> dict[str, object]:
+        steps = run.manifest["model"].get("preprocessing", {})
+        found = {name.replace("_", "-"): getattr(run.settings, name) for name in SEARCH_SETTINGS}
+        return found | {name: steps.get(name) for name in GEOMETRY} | {"search version": run.manifest["search_version"]}
+
+    ours, theirs = method(first), method(second)
+    return [f"one has {name} {ours[name]}, and the other {theirs[name]}" for name in ours if ours[name] != theirs[name]]
+
+
+def same_model(first: StoredRun, second: StoredRun) -> bool:
+    keys = ("weights_sha256", "code_sha256", "preprocessing", "fingerprint")
+    ours, theirs = first.manifest["model"], second.manifest["model"]
+    return "weights_sha256" in ours and all(ours.get(key) == theirs.get(key) for key in keys)
 
 
 def warnings(run: StoredRun) -> list[str]:
     """Doubts that leave the figures standing."""
-    found = [suspicion(answers_of(run.rows), len(run.manifest["model"].get("class_names", ())))]
-    if (failed := _failed_gradient_checks(run)) and not _gradients_mislead(run):
-        found.append(f"gradients could not be trusted on some images, which count as not robust: {failed}")
-    if "migrated_from" in run.manifest and not run.settings.refine:
-        found.append("its first rows are from an older, weaker search; --overwrite measures them again")
+    found = [suspicion(answers_of(run.rows), len(run.manifest["model"].get("class_names", ()))), outdated(run)]
+    if (marks := _marks(run.rows)) and not objections(run):
+        found.append(f"gradients could not be trusted on some images, which count as not robust: {_in_words(marks)}")
+    if tied := sum(row["gradient_check"] == TIED for row in run.rows):
+        found.append(f"on {tied} of the images, another class came too close to call, so they count as not robust")
     return [text for text in found if text]
 
 
-def _failed_gradient_checks(run: StoredRun) -> str:
-    checks = Counter(row["gradient_check"] for row in run.rows if row["gradient_check"])
-    return "; ".join(f"on {count}, {GRADIENT_CHECKS.get(check, check)}" for check, count in checks.items())
+def _marks(rows: list[Row]) -> Counter[str]:
+    return Counter(row["gradient_check"] for row in rows if row["gradient_check"] not in (None, TIED))
 
 
-def _gradients_mislead(run: StoredRun) -> bool:
-    attacked = [row for row in run.rows if row["gradient_check"] or row["status"] in ("fooled", "not_fooled")]
-    return sum(bool(row["gradient_check"]) for row in attacked) > MISLEADING * len(attacked)
+def _in_words(marks: Counter[str]) -> str:
+    return "; ".join(f"on {count}, {GRADIENT_CHECKS.get(mark, mark)}" for mark, count in marks.items())
 
 
 def answers_of(rows: list[Row]) -> Counter[tuple[int | None, int]]:

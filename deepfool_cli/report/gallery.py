@@ -14,17 +14,19 @@ import jinja2
 from .. import datasets
 from ..images.decode import pixel_count
 from ..machine import cores
-from ..results import Row, StoredRun, printable
-from .evidence import distance
+from ..results import STATUSES, Row, StoredRun, printable
+from .evidence import ATTACKED, distance, is_broken, objections, stands
 from .matching import common_folder, names
 from .metrics import class_names
 from .pictures import Pictures, pictures, source_file
+from .words import radius_name
 
 # These keep the page under 10 MB, and quick to build, however large the runs are.
 PAGE_BYTES = 9_300_000
 ROW_BYTES = 4_000_000
 PICTURED_ROWS = 400
 PICTURED_PIXELS = 300_000_000
+UNDECIDED = "not shown to be robust"
 
 
 def gallery(runs: Sequence[StoredRun]) -> dict[str, Any]:
@@ -33,10 +35,11 @@ def gallery(runs: Sequence[StoredRun]) -> dict[str, Any]:
     room = PAGE_BYTES
     titles = names(runs[0])
     roots = [os.path.join(common_folder(run), "") for run in runs]
-    for image in _by_interest(runs):
+    vouching = [not objections(run) for run in runs]
+    for image in sorted(_by_interest(runs), key=lambda image: not _has_files(runs, image)):
         cells = [
             printable(titles[image]),
-            [_cells(run, image, root, titles[image]) for run, root in zip(runs, roots, strict=True)],
+            [_cells(run, image, roots[n], vouching[n], titles[image]) for n, run in enumerate(runs)],
         ]
         # Markup characters take six bytes each in the page.
         room -= len(jinja2.utils.htmlsafe_json_dumps(cells, json.dumps, separators=(",", ":")))
@@ -48,11 +51,11 @@ def gallery(runs: Sequence[StoredRun]) -> dict[str, Any]:
     with ThreadPoolExecutor(min(cores(), 4)) as pool:
         chosen = _to_picture(runs, list(listed))
         # A data set can only be read forwards, so its members are fetched first, in order.
-        paths = (run.rows[image]["input"] for run in runs for image in sorted(chosen))
-        members = {path: source_file(path) for path in dict.fromkeys(paths) if datasets.split(path)}
+        wanted = dict.fromkeys(_input_of(run.rows[image]) for run in runs for image in sorted(chosen))
+        members = {source: source_file(*source) for source in wanted if datasets.split(source[0])}
 
         def draw(run: StoredRun, row: Row) -> Pictures:
-            return pictures(run, row, members.get(row["input"]) or source_file(row["input"]))
+            return pictures(run, row, members.get(_input_of(row)) or source_file(*_input_of(row)))
 
         drawn = pool.map(lambda image: [draw(run, run.rows[image]) for run in runs], chosen)
         for image, in_each_run in zip(chosen, drawn, strict=True):
@@ -67,13 +70,14 @@ def gallery(runs: Sequence[StoredRun]) -> dict[str, Any]:
             {"name": run.title, "norm": run.settings.norm, "classes": class_names(run), "root": printable(root)}
             for run, root in zip(runs, roots, strict=True)
         ],
+        "filters": _filters(runs),
         "images": list(listed.values()),
         "files": [f"data:image/webp;base64,{base64.b64encode(file).decode()}" for file in urls],
         "total": sum(len(run.rows) for run in runs),
     }
 
 
-def _cells(run: StoredRun, image: int, root: str, title: str) -> list[Any]:
+def _cells(run: StoredRun, image: int, root: str, vouches: bool, title: str) -> list[Any]:
     """In the order that gallery.js unpacks them. A path that the title already gives is left empty."""
     row = run.rows[image]
     path = row["input"].removeprefix(root)
@@ -81,7 +85,39 @@ def _cells(run: StoredRun, image: int, root: str, title: str) -> list[Any]:
         *("" if path == title else printable(path), row["status"], row["message"] or "", row["iterations"]),
         *(row["label"], row["clean_class"], row["adv_class"], row["clean_prob"], row["adv_prob"]),
         distance(run, row) if row["status"] == "fooled" else None,
+        [
+            f"{_fate(run, row, radius, vouches)} at {radius_name(run.settings.norm, radius)}"
+            for radius in _radii(run, row)
+        ],
     ]
+
+
+def _radii(run: StoredRun, row: Row) -> tuple[float, ...]:
+    return run.settings.radii if row["status"] in ATTACKED else ()
+
+
+def _fate(run: StoredRun, row: Row, radius: float, vouches: bool) -> str:
+    return "broken" if is_broken(run, row, radius) else "robust" if vouches and stands(run, row, radius) else UNDECIDED
+
+
+def _filters(runs: Sequence[StoredRun]) -> dict[str, str]:
+    """What the rows can be filtered by, with its words: a fate at a radius, or else a status."""
+    fates = (
+        f"{fate} at {radius_name(run.settings.norm, radius)}"
+        for run in runs
+        for radius in run.settings.radii
+        for fate in ("broken", "robust", UNDECIDED)
+    )
+    statuses = (status for status in STATUSES for run in runs if not (run.settings.radii and status in ATTACKED))
+    return {value: value.replace("_", " ") for value in (*fates, *statuses)}
+
+
+def _input_of(row: Row) -> tuple[str, str | None]:
+    return row["input"], row["input_sha256"]
+
+
+def _has_files(runs: Sequence[StoredRun], image: int) -> bool:
+    return all(run.files is None or run.rows[image]["input"] in run.files for run in runs)
 
 
 def _by_interest(runs: Sequence[StoredRun]) -> Iterator[int]:
@@ -99,6 +135,6 @@ def _by_interest(runs: Sequence[StoredRun]) -> Iterator[int]:
 
 def _to_picture(runs: Sequence[StoredRun], images: list[int]) -> list[int]:
     readable = [image for image in images if any(run.rows[image]["status"] != "error" for run in runs)]
-    chosen = readable[: PICTURED_ROWS // len(runs)]
+    chosen = [image for image in readable if _has_files(runs, image)][: PICTURED_ROWS // len(runs)]
     totals = itertools.accumulate(len(runs) * pixel_count(runs[0].rows[image]["input"]) for image in chosen)
     return [image for image, total in zip(chosen, totals, strict=True) if total <= PICTURED_PIXELS] or chosen[:1]

@@ -4,17 +4,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ..results import StoredRun
+from ..settings import Radius
 from . import evidence
 from .matching import first_like, on_shared_inputs
-from .metrics import Radius, metrics, radii_for, shown_radii
-from .words import NORM_NAMES, percent, radius_name, robustness_name
+from .metrics import metrics, radii_for, shown_radii
+from .words import NORM_NAMES, images, percent, radius_name, robustness_name
 
 LEAST_SHARED = 0.5  # of the baseline's inputs
 SLACK = 1e-9  # a drop of exactly --max-drop passes
 
 
-def unlabelled(run: StoredRun) -> int:
-    return sum(count for (label, _), count in evidence.answers_of(run.rows).items() if label is None)
+def lacking_evidence(run: StoredRun, allows_unlabelled: bool) -> Iterator[str]:
+    """What any gate needs, beyond a figure."""
+    if why := evidence.outdated(run):
+        yield f"{run.title} cannot pass a gate: {why}"
+    unlabelled = sum(count for (label, _), count in evidence.answers_of(run.rows).items() if label is None)
+    if unlabelled and not allows_unlabelled:
+        yield (
+            f"{run.title} has {images(unlabelled)} with no label, so a model that is always wrong could pass. "
+            "Give --labels, or --allow-unlabelled to judge them by whether their answer changes"
+        )
 
 
 def under_threshold(run: StoredRun, asked: Sequence[Radius], threshold: float) -> Iterator[str]:
@@ -30,18 +39,31 @@ def under_threshold(run: StoredRun, asked: Sequence[Radius], threshold: float) -
             yield f"{subject} is {percent(at['accuracy'])}, which does not meet {percent(threshold)}"
 
 
-def below_baseline(
-    run: StoredRun, baselines: Sequence[StoredRun], asked: Sequence[Radius], max_drop: float
+def below_baselines(
+    runs: Sequence[StoredRun], baselines: Sequence[StoredRun], asked: Sequence[Radius], max_drop: float
 ) -> Iterator[str]:
-    if (baseline := first_like(run, baselines)) is None:
-        yield f"{run.title} is in {NORM_NAMES[run.settings.norm]}, and the baseline is not"
-        return
+    for baseline in baselines:
+        if first_like(baseline, runs) is None:
+            yield f"the baseline {baseline.title} is in {NORM_NAMES[baseline.settings.norm]}, and no run is"
+    for run in runs:
+        if partner := first_like(run, baselines):
+            yield from _below_baseline(run, partner, asked, max_drop)
+        else:
+            yield f"{run.title} is in {NORM_NAMES[run.settings.norm]}, and the baseline is not"
+
+
+def _below_baseline(run: StoredRun, baseline: StoredRun, asked: Sequence[Radius], max_drop: float) -> Iterator[str]:
     # The baseline's errors would count as fallen, and so hide as many real falls.
     before, now = on_shared_inputs([replace(baseline, rows=[r for r in baseline.rows if r["status"] != "error"]), run])
     doubts = [
         f"{each.title} gives no robust accuracy: {why}" for each in (baseline, run) for why in evidence.objections(each)
     ]
     doubts += [f"{run.title} cannot be compared with the baseline: {why}" for why in evidence.unlike(baseline, run)]
+    doubts += [
+        f"{run.title} was not measured at {radius_name(run.settings.norm, radius)}, as the baseline was"
+        for radius in baseline.settings.radii
+        if not evidence.answers_for(run, radius)
+    ]
     if len(now.rows) < max(1, LEAST_SHARED * len(baseline.rows)):
         doubts.append(f"{run.title} has only {len(now.rows)} of the baseline's {len(baseline.rows)} inputs")
     if doubts:

@@ -4,9 +4,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean, median
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..results import STATUSES, Row, StoredRun, model_title
+from ..settings import Radius
 from . import evidence
 from .chance import CONFIDENCE, interval, paired_p_value
 
@@ -14,11 +15,6 @@ DEFAULT_RADII = {"2": (0.1, 0.25, 0.5, 1.0), "inf": (1 / 255, 2 / 255, 4 / 255, 
 LISTED = 5
 
 Metrics = dict[str, Any]
-
-
-class Radius(NamedTuple):
-    norm: str | None  # None applies to every run
-    value: float
 
 
 def radii_for(run: StoredRun, asked: Sequence[Radius]) -> list[float]:
@@ -31,12 +27,14 @@ def shown_radii(run: StoredRun, asked: Sequence[Radius]) -> Sequence[float]:
 
 def metrics(run: StoredRun, radii: Sequence[float]) -> Metrics:
     statuses = Counter(row["status"] for row in run.rows)
-    attacked = [row for row in run.rows if row["status"] in ("fooled", "not_fooled")]
+    attacked = [row for row in run.rows if row["status"] in evidence.ATTACKED]
     answers = evidence.answers_of(run.rows)
     labelled = sum(count for (label, _), count in answers.items() if label is not None)
     correct = sum(count for (label, answer), count in answers.items() if label == answer)
     objections = evidence.objections(run)
     classes = _classes(run, radii)
+    # A search at given radii stops at any example within them, so its sizes say nothing of the least ones.
+    sized = [] if run.settings.radii else attacked
     return {
         "folder": run.title,
         "model": model_title(run.manifest),
@@ -51,15 +49,15 @@ def metrics(run: StoredRun, radii: Sequence[float]) -> Metrics:
         "clean_accuracy": correct / labelled if labelled else None,
         "clean_interval": interval(correct, labelled) if labelled else None,
         "robust_accuracy": [_robust(run, radius, objections) for radius in radii],
-        "median_distance": None if objections else _median(evidence.distance(run, row) for row in attacked),
-        **{column: _sizes(attacked, column) for column in ("l2", "linf", "l2_model", "linf_model")},
-        "rho_adv": _sizes(attacked, "rho")["mean"],
+        "median_distance": None if objections else _median(evidence.distance(run, row) for row in sized),
+        **{column: _sizes(sized, column) for column in ("l2", "linf", "l2_model", "linf_model")},
+        "rho_adv": _sizes(sized, "rho")["mean"],
         **{column: _sizes(attacked, column) for column in ("iterations", "gradients")},
         "classes": classes,
         "weakest_classes": [
             {key: item[key] for key in ("class", "name", "images", "median_distance")}
             for item in classes[:LISTED]
-            if item["median_distance"] is not None
+            if _strength(item, bool(run.settings.radii)) < math.inf
         ],
         "commonest_flips": _commonest_flips(attacked),
         "errors": [{"input": row["input"], "message": row["message"]} for row in run.rows if row["status"] == "error"],
@@ -72,7 +70,7 @@ def comparisons(first: StoredRun, second: StoredRun, radii: Sequence[float]) -> 
         return []
     found = []
     for radius in radii:
-        if evidence.answers_for(first, radius) and evidence.answers_for(second, radius):
+        if not (evidence.unknown_at(first, radius) or evidence.unknown_at(second, radius)):
             fates = Counter(zip(evidence.standing(first, radius), evidence.standing(second, radius), strict=True))
             only = fates[True, False], fates[False, True]
             p_value = paired_p_value(*only)
@@ -87,6 +85,7 @@ def comparisons(first: StoredRun, second: StoredRun, radii: Sequence[float]) -> 
                     "p_value": p_value,
                     "beyond_chance": p_value < 1 - CONFIDENCE,
                     "alike": not evidence.unlike(first, second),
+                    "same_model": evidence.same_model(first, second),
                 }
             )
     return found
@@ -101,11 +100,17 @@ def class_names(run: StoredRun) -> dict[int, str]:
 
 
 def _robust(run: StoredRun, radius: float, objections: list[str]) -> Metrics:
-    if objections or not evidence.answers_for(run, radius):
-        reason = objections[0] if objections else "the search did not ask about this radius"
-        return {"radius": radius, "accuracy": None, "interval": None, "reason": reason}
+    if reason := objections[0] if objections else evidence.unknown_at(run, radius):
+        return {"radius": radius, **dict.fromkeys(("accuracy", "interval", "robust", "broken")), "reason": reason}
     count, total = sum(evidence.standing(run, radius)), len(run.rows)
-    return {"radius": radius, "accuracy": count / total, "interval": interval(count, total), "reason": None}
+    return {
+        "radius": radius,
+        "accuracy": count / total,
+        "interval": interval(count, total),
+        "robust": count,
+        "broken": sum(evidence.is_broken(run, row, radius) for row in run.rows),
+        "reason": None,
+    }
 
 
 def _median(values: Iterable[float]) -> float | None:
@@ -128,11 +133,11 @@ def _classes(run: StoredRun, radii: Sequence[float]) -> list[Metrics]:
         if (true_class := row["clean_class"] if row["label"] is None else row["label"]) is not None:
             members[true_class].append(index)
     sound = not evidence.objections(run)
-    standing = [evidence.standing(run, r) if sound and evidence.answers_for(run, r) else None for r in radii]
+    standing = [evidence.standing(run, r) if sound and not evidence.unknown_at(run, r) else None for r in radii]
     names, found = class_names(run), []
     for true_class, indices in sorted(members.items()):
         rows = [run.rows[index] for index in indices]
-        attacked = (row for row in rows if row["status"] in ("fooled", "not_fooled"))
+        attacked = (row for row in rows if row["status"] in evidence.ATTACKED and not run.settings.radii)
         found.append(
             {
                 "class": true_class,
@@ -143,7 +148,15 @@ def _classes(run: StoredRun, radii: Sequence[float]) -> list[Metrics]:
                 "standing": [fates and sum(fates[index] for index in indices) for fates in standing],
             }
         )
-    return sorted(found, key=lambda item: (item["median_distance"] is None, item["median_distance"], -item["images"]))
+    return sorted(found, key=lambda item: (_strength(item, bool(run.settings.radii)), -item["images"]))
+
+
+def _strength(item: Metrics, by_share: bool) -> float:
+    """A class's median distance, or the share of its right answers that stand."""
+    right = item["images"] - item["wrong_from_start"]
+    if by_share and right:
+        return sum(filter(None, item["standing"])) / right
+    return math.inf if item["median_distance"] is None else item["median_distance"]
 
 
 def _commonest_flips(attacked: list[Row]) -> list[Metrics]:

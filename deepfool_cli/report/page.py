@@ -16,7 +16,7 @@ def page(runs: Sequence[StoredRun], figures: Sequence[Metrics], comparisons: Seq
     for norm in words.NORM_NAMES:
         if alike := {number: run for number, run in enumerate(runs) if run.settings.norm == norm}:
             name = words.robustness_name(min((figures[number] for number in alike), key=lambda run: run["labelled"]))
-            drawn.append(charts(alike, [radius for run in alike.values() for radius in run.settings.radii], name))
+            drawn.append(charts(alike, name))
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or "", "template"), autoescape=True, undefined=jinja2.StrictUndefined
@@ -28,8 +28,8 @@ def page(runs: Sequence[StoredRun], figures: Sequence[Metrics], comparisons: Seq
         answer=words.answer(figures, comparisons),
         notes=[words.UNITS, *words.notes(figures)],
         overview=table.overview(figures),
-        curves=[curve for curve, _ in drawn if curve["lines"]],
-        histograms=[histogram for _, histogram in drawn],
+        curves=[curve for curve, _ in drawn if curve["lines"] or curve["points"]],
+        histograms=[histogram for _, histogram in drawn if histogram["lines"]],
         gallery=gallery(runs),
     )
     return html.encode(errors="backslashreplace")

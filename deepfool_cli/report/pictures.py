@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from .. import datasets
 from ..errors import ImageError
-from ..images.decode import read, to_pillow
+from ..images.decode import read, read_levels, to_pillow
 from ..images.preprocessing import Preprocessing
 from ..results import Row, StoredRun, inside
 
@@ -36,10 +36,13 @@ def pictures(run: StoredRun, row: Row, data: bytes | None) -> Pictures:
     """`data` is the source file, if it could be read."""
     preprocessing = Preprocessing.from_json(run.manifest["model"]["preprocessing"])
     source, output = None, _output(run, row, preprocessing)
+    is_small = output is not None and output.shape[:2] != preprocessing.crop  # an example in its file's own pixels
+    output = preprocessing.view(output) if output is not None and is_small else output
     note = "The source has changed since the run." if data else "The source cannot be read."
     with suppress(ImageError):
         if data and row["input_sha256"] in (None, hashlib.sha256(data).hexdigest()):
-            source = preprocessing.view(read(data, preprocessing.channels, run.settings.white_level).pixels)
+            pixels = read_levels(data, preprocessing.channels, run.settings.white_level).pixels
+            source = preprocessing.view(pixels.astype(np.float32) if is_small else pixels)
     if source is None:
         return Pictures(output=None if output is None else _webp(output), note=note)
     if output is None:
@@ -63,13 +66,15 @@ def amplification(change: NDArray[Any]) -> float:
     return float(f"{127 / np.quantile(sizes, BRIGHT_SHARE):.2g}") if sizes.size else 1
 
 
-def source_file(path: str) -> bytes | None:
+def source_file(path: str, sha256: str | None) -> bytes | None:
     with suppress(ImageError):
-        return datasets.content(path)
+        return datasets.recorded_content(path, sha256)
     return None
 
 
 def _output(run: StoredRun, row: Row, preprocessing: Preprocessing) -> NDArray[Any] | None:
+    if run.files is not None:
+        return np.load(io.BytesIO(data)) * 255 if (data := run.files[row["input"]]) else None
     with suppress(OSError, ValueError, EOFError):
         if path := row["output"] and inside(run.folder, row["output"]):
             pixels = read(path, preprocessing.channels).pixels if run.settings.on_grid else np.load(path) * 255
@@ -78,7 +83,7 @@ def _output(run: StoredRun, row: Row, preprocessing: Preprocessing) -> NDArray[A
 
 
 def _webp(levels: NDArray[Any], lossless: bool = False) -> bytes:
-    file, image = io.BytesIO(), to_pillow(np.rint(levels).astype(np.uint8))
+    file, image = io.BytesIO(), to_pillow(np.rint(levels).clip(0, 255).astype(np.uint8))
     lossless = lossless or max(image.size) <= LOSSLESS_SIDE
     image.save(file, "WEBP", quality=25 if lossless else 85, lossless=lossless, method=1)
     return file.getvalue()

@@ -25,6 +25,12 @@ def overview(runs: Sequence[Metrics]) -> Table:
     def add(title: str, cell: Callable[[Metrics], object]) -> None:
         table.append([title, *(str(cell(run)) for run in runs)])
 
+    def add_each(lines: Callable[[Metrics], dict[str, object]]) -> None:
+        """Lines that only some of the runs may have."""
+        found = list(map(lines, runs))
+        for title in dict.fromkeys(title for cells in found for title in cells):
+            table.append([title, *(str(cells.get(title, ABSENT)) for cells in found)])
+
     def add_sizes(title: str, key: str, norm: str = "2") -> None:
         add(title, lambda run: f"{size(norm, run[key]['mean'])}, {size(norm, run[key]['median'])}")
 
@@ -32,40 +38,52 @@ def overview(runs: Sequence[Metrics]) -> Table:
     add("attack", _attack)
     add("pixels", lambda run: f"on the 8-bit grid ({run['format']})" if run["on_grid"] else "in floats")
     add("inputs" if len(runs) == 1 else "shared inputs", lambda run: run["inputs"])
-    table += [[f"  {title}", *(str(run["counts"][key]) for run in runs)] for key, title in STATUS_MEANINGS.items()]
+    add_each(_counts)
     if any(run["clean_accuracy"] is not None for run in runs):
         add("clean accuracy (95% interval)", lambda run: with_interval(run["clean_accuracy"], run["clean_interval"]))
-    robust = [
-        {
-            f"{words.robustness_name(run)} at {radius_name(run['norm'], at['radius'])}": with_interval(
-                at["accuracy"], at["interval"]
-            )
-            for at in run["robust_accuracy"]
-        }
-        for run in runs
-    ]
-    titles = dict.fromkeys(title for cells in robust for title in cells)
-    table += [[title, *(cells.get(title, ABSENT) for cells in robust)] for title in titles]
+    add_each(_robust_accuracies)
     if any(run["on_grid"] for run in runs):
         add_sizes("L2 in the saved file: mean, median", "l2")
         add_sizes("L∞ in the saved file: mean, median", "linf", "inf")
-    add_sizes("L2 after resize and crop: mean, median", "l2_model")
-    add_sizes("L∞ after resize and crop: mean, median", "linf_model", "inf")
-    add("ρ_adv, the change's size over the image's", lambda run: number(run["rho_adv"]))
-    add_sizes("steps to the boundary: mean, median", "iterations")
+    if not all(run["answers_for"] for run in runs):
+        add_sizes("L2 after resize and crop: mean, median", "l2_model")
+        add_sizes("L∞ after resize and crop: mean, median", "linf_model", "inf")
+        add("ρ_adv, the change's size over the image's", lambda run: number(run["rho_adv"]))
+        add_sizes("steps to the boundary: mean, median", "iterations")
     add_sizes("gradients an image: mean, median", "gradients")
     return table
+
+
+def _counts(run: Metrics) -> dict[str, object]:
+    lines = {f"  {title}": run["counts"][status] for status, title in STATUS_MEANINGS.items()}
+    if run["answers_for"]:
+        del lines["  fooled"], lines["  not fooled"]
+        for at in (at for at in run["robust_accuracy"] if not at["reason"]):
+            where = radius_name(run["norm"], at["radius"])
+            lines |= {f"  broken at {where}": at["broken"], f"  robust at {where}": at["robust"]}
+            if marked := run["counts"]["fooled"] + run["counts"]["not_fooled"] - at["broken"] - at["robust"]:
+                lines[f"  marked, so not robust at {where}"] = marked
+    return lines
+
+
+def _robust_accuracies(run: Metrics) -> dict[str, object]:
+    name = words.robustness_name(run)
+    return {
+        f"{name} at {radius_name(run['norm'], at['radius'])}": with_interval(at["accuracy"], at["interval"])
+        for at in run["robust_accuracy"]
+    }
 
 
 def by_class(run: Metrics) -> Table:
     """Weakest first."""
     norm = run["norm"]
     radii = [f"stand at {size(norm, at['radius'])}" for at in run["robust_accuracy"]]
-    table = [["class", "images", "wrong from the start", f"median {NORM_NAMES[norm]} of the rest", *radii]]
+    median = [] if run["answers_for"] else [f"median {NORM_NAMES[norm]} of the rest"]
+    table = [["class", "images", "wrong from the start", *median, *radii]]
     for item in run["classes"]:
         standing = (ABSENT if count is None else str(count) for count in item["standing"])
         counts = str(item["images"]), str(item["wrong_from_start"]) if run["clean_accuracy"] is not None else ABSENT
-        table.append([item["name"], *counts, size(norm, item["median_distance"]), *standing])
+        table.append([item["name"], *counts, *[size(norm, item["median_distance"])] * len(median), *standing])
     return table
 
 

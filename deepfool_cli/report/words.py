@@ -56,9 +56,11 @@ def answer(runs: Sequence[Metrics], comparisons: Sequence[Metrics]) -> list[str]
     sentences = [f"{run['folder']}: {_of_run(run)}" if len(runs) > 1 else _of_run(run) for run in runs]
     for _, group in groupby(comparisons, lambda item: (item["runs"], item["norm"])):
         at_radii = list(group)
-        # Of many radii, the one where about half stand says most. Choosing by the difference would bias the test.
+        # Of many radii, the one where about half stand says most. Choosing by the difference would bias the test,
+        # but a radius at which every image has the same fate in both says nothing.
+        telling = [item for item in at_radii if any(item["stand_only_in"])] or at_radii
         middle = min(
-            at_radii, key=lambda item: abs(2 * item["stand_in_both"] + sum(item["stand_only_in"]) - runs[0]["inputs"])
+            telling, key=lambda item: abs(2 * item["stand_in_both"] + sum(item["stand_only_in"]) - runs[0]["inputs"])
         )
         sentences += map(_of_comparison, at_radii if len(at_radii) <= 2 else [middle])
     return sentences
@@ -75,8 +77,6 @@ def notes(runs: Sequence[Metrics]) -> list[str]:
             "A figure on the 8-bit grid is for saved files, whose pixels move in whole levels. The figure in papers "
             "is in floats, and lower: `deepfool evaluate` gives it."
         )
-    if any(run["answers_for"] for run in runs):
-        found.append("The search stopped once an image's fate was known, so away from its radii, sizes are too large.")
     return [*found, CAVEAT]
 
 
@@ -95,15 +95,11 @@ def _of_run(run: Metrics) -> str:
     if figures:
         subject = "Robust accuracy" if run["labelled"] else "The share of answers unchanged"
         sentences.append(f"{subject}{' of saved files' if run['on_grid'] else ''} is {', '.join(figures)}.")
-    if unknown := [at["radius"] for at in run["robust_accuracy"] if at["reason"] and not run["objections"]]:
-        asked = ", ".join(radius_name(run["norm"], radius) for radius in run["answers_for"])
-        sentences.append(
-            f"It cannot answer for {radius_name(run['norm'], unknown[0])}, having asked only about {asked}."
-        )
+    for at in [at for at in run["robust_accuracy"] if at["reason"] and not run["objections"]][:1]:
+        sentences.append(f"It cannot answer for {radius_name(run['norm'], at['radius'])}: {at['reason']}.")
     if run["median_distance"] is not None:
         which = "the images that it gets right" if run["labelled"] else "the images"
-        rough = ", or perhaps much less, since the search stopped at its radii" if run["answers_for"] else ""
-        sentences.append(f"Half of {which} fall within {radius_name(run['norm'], run['median_distance'])}{rough}.")
+        sentences.append(f"Half of {which} fall within {radius_name(run['norm'], run['median_distance'])}.")
     return " ".join(sentences)
 
 
@@ -111,10 +107,11 @@ def _of_comparison(item: Metrics) -> str:
     where = f"At {radius_name(item['norm'], item['radius'])}"
     weaker, tougher = item["runs"] if item["difference"] > 0 else item["runs"][::-1]
     if not item["difference"]:
-        return f"{where}, {tougher} and {weaker} are equally robust."
+        return f"{where}, as many images stand in {tougher} as in {weaker}, which does not show that they are alike."
+    points = f"{100 * abs(item['difference']):.1f} points"
     chance = "is beyond chance" if item["beyond_chance"] else "could be chance"
-    fairness = "" if item["alike"] else " But they were not attacked alike, which may be the whole difference."
-    return (
-        f"{where}, {tougher} is more robust than {weaker} by {100 * abs(item['difference']):.1f} points, "
-        f"which {chance} (paired test, p = {item['p_value']:.2g}).{fairness}"
-    )
+    test = f"which {chance} (paired test, p = {item['p_value']:.2g})"
+    if item["same_model"]:
+        return f"{where}, the attack in {weaker} is stronger than that in {tougher} on one model, by {points}, {test}."
+    fairness = "" if item["alike"] else " But they were not measured alike, which may be the whole difference."
+    return f"{where}, {tougher} is more robust than {weaker} by {points}, {test}.{fairness}"

@@ -93,10 +93,11 @@ class OutputFolder:
             stored = self.manifest(overwrite)
             if stored and not overwrite:
                 refuse_differences(self.path, stored, manifest)
-                manifest = stored | manifest
+                manifest = stored | manifest | {"search_version": stored["search_version"]}  # its rows stay
             else:
                 # Under the same settings, the other shards may already have started again.
-                everything = stored is None or differences(stored, manifest)
+                is_older = stored and stored["search_version"] != manifest["search_version"]
+                everything = stored is None or is_older or differences(stored, manifest)
                 self._remove([path for path in self.entries if everything or self._shard.owns(path)])
             progress = (stored or {}).get("progress", {}) | {"listed": False}
             self._write_if_changed(MANIFEST, manifest_bytes(manifest | {"progress": progress}))

@@ -37,9 +37,9 @@ class Shard(NamedTuple):
         return int.from_bytes(hashlib.sha256(os.fsencode(path)).digest()[:8]) % self.total == self.number
 
 
-def new_search(output_folder: str) -> Search:
+def new_search(output_folder: str | None) -> Search:
     """One that passes over the output folder, and those of other runs."""
-    own = os.path.realpath(output_folder)
+    own = output_folder and os.path.realpath(output_folder)
 
     def leaves_out(folder: str) -> bool:
         if os.path.realpath(folder) == own:
@@ -52,12 +52,14 @@ def new_search(output_folder: str) -> Search:
     return search
 
 
-def from_arguments(arguments: Sequence[str], output_folder: str, search: Search | None = None) -> Iterator[Input]:
+def from_arguments(
+    arguments: Sequence[str], output_folder: str | None, search: Search | None = None
+) -> Iterator[Input]:
     """Files and folders, named from the deepest folder that holds them all."""
     for argument in arguments:
         if not (datasets.exists(argument) or datasets.file_of(argument)):
             raise UsageError(f"{argument} does not exist")
-        if os.path.realpath(argument) == os.path.realpath(output_folder):
+        if output_folder and os.path.realpath(argument) == os.path.realpath(output_folder):
             raise UsageError(f"{argument} cannot be both an input and the output folder")
     paths = [_absolute(argument) for argument in arguments]
     folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]
@@ -112,7 +114,7 @@ def even_sample(inputs: dict[str, str], count: int) -> dict[str, str]:
     items, chance = list(inputs.items()), random.Random(0)
     if count >= len(items):
         return inputs
-    edges = [len(items) * index // count for index in range(count + 1)]
+    edges = [len(items) * index // max(count, 1) for index in range(count + 1)]
     return dict(items[start + int(chance.random() * (stop - start))] for start, stop in itertools.pairwise(edges))
 
 

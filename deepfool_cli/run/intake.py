@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from ..datasets.dataset import Label
 from ..errors import ImageError, UsageError
 from ..files import Stamp
 from ..results import read_manifest
+from ..settings import SUFFIXES, Settings
 from .folder import OutputFolder
 from .inputs import Input, Shard, even_sample, sharing_an_output
 from .labels import FolderLabels, Labels, TableLabels
@@ -31,11 +32,11 @@ class Intake:
         folder: OutputFolder,
         labels: Labels,
         shard: Shard,
-        suffix: str,
+        settings: Settings,
         overwrite: bool,
         limit: int | None,
     ) -> None:
-        self._folder, self._labels, self._shard, self._suffix = folder, labels, shard, suffix
+        self._folder, self._labels, self._shard, self._settings = folder, labels, shard, settings
         self._overwrite = overwrite
         inputs = ((path, name) for path, name in inputs if not folder.is_own_file(path))
         self.streaming = streaming = streaming and not limit  # a sample needs the whole list
@@ -66,10 +67,7 @@ class Intake:
         return bool(self.at_hand)
 
     def check(self) -> None:
-        if not self.met:
-            raise UsageError("no images found")
-        if self.unlabelled == len(self.met):
-            raise UsageError(f"no path in {self._labels} matches an input, such as {next(iter(self.met))}")
+        check_inputs(self.met, self._labels, self.unlabelled)
 
     def stale(self) -> list[str]:
         """The inputs at hand whose rows no longer hold."""
@@ -92,7 +90,7 @@ class Intake:
             if done:
                 self.already_done += 1
             elif stamp:
-                yield Task(path, name, self._suffix, name in self._clashing, label, stamp)
+                yield Task(path, name, SUFFIXES[self._settings.format], name in self._clashing, label, stamp)
         self.is_listed = True
 
     def _is_done(self, path: str, name: str, stamp: Stamp, label: Label | None) -> bool:
@@ -103,9 +101,9 @@ class Intake:
             return True
         if entry.stamp is None:  # recovered from results.csv, which has the label's class but not its text
             entry = entry._replace(label=label if self._is_class(label, entry.row["label"]) else "")
-        same = _is_same(entry, path, stamp)
+        same = self._is_same(entry, path, stamp)
         if same and (entry.input != path or entry.stamp != stamp or not entry.sha256):
-            sha256, name = entry.sha256 or _sha256(path), entry.name or name
+            sha256, name = entry.sha256 or self._sha256(path), entry.name or name
             row = entry.row | {"input": path, "name": name, "input_sha256": sha256}
             self._folder.amend(
                 entry._replace(input=path, name=name, sha256=sha256, stamp=stamp).with_row(row), entry.input
@@ -128,7 +126,7 @@ class Intake:
         """The entry of an input that is this one in another place: a copy by the same name, or one that has gone."""
         if not (by_content := self._unclaimed.get(os.path.basename(path))):
             return None
-        for entry in (*by_content.get(_sha256(path), ()), *by_content.get(tuple(stamp), ())):
+        for entry in (*by_content.get(self._sha256(path), ()), *by_content.get(tuple(stamp), ())):
             free = entry.input in self._folder.entries and entry.input not in self.met
             if free and (entry.name == name or not datasets.exists(entry.input)):
                 return entry
@@ -153,15 +151,20 @@ class Intake:
     def _changed(self) -> Iterator[str]:
         for path, entry in self._folder.entries.copy().items():
             exists = entry.status and self._shard.owns(path) and (stamp := datasets.stamp(path))[0] is not None
-            if exists and not (_is_same(entry, path, stamp) and self._folder.outputs.is_whole(entry)):
+            if exists and not (self._is_same(entry, path, stamp) and self._folder.outputs.is_whole(entry)):
                 yield path
 
+    def _is_same(self, entry: Entry, path: str, stamp: Stamp) -> bool:
+        return entry.stamp == stamp or (entry.sha256 is not None and entry.sha256 == self._sha256(path))
 
-def _is_same(entry: Entry, path: str, stamp: Stamp) -> bool:
-    return entry.stamp == stamp or (entry.sha256 is not None and entry.sha256 == _sha256(path))
+    def _sha256(self, path: str) -> str | None:
+        with suppress(ImageError):
+            return hashlib.sha256(datasets.content(path, unrounded=self._settings.evaluates)).hexdigest()
+        return None
 
 
-def _sha256(path: str) -> str | None:
-    with suppress(ImageError):
-        return hashlib.sha256(datasets.content(path)).hexdigest()
-    return None
+def check_inputs(paths: Collection[str], labels: Labels, unlabelled: int) -> None:
+    if not paths:
+        raise UsageError("no images found")
+    if unlabelled == len(paths):
+        raise UsageError(f"no path in {labels} matches an input, such as {next(iter(paths))}")

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..errors import DeepFoolError
 from ..machine import launch
-from ..results import Row, model_title, preprocessing_title
-from ..settings import SUFFIXES
+from ..results import Row, StoredRun, model_title, preprocessing_title
 from .folder import OutputFolder
-from .inputs import Input, Shard
-from .intake import Intake
-from .labels import Labels, labels_from
+from .inputs import Input, Shard, even_sample
+from .intake import Intake, check_inputs
+from .labels import Labels, TableLabels, labels_from
 from .manifest import Request, make_manifest, refuse_differences
 from .signals import uninterrupted
 from .task import Task
@@ -48,7 +47,7 @@ class Summary:
     statuses: Counter[str] = field(default_factory=Counter)
     answers: Counter[tuple[int | None, int]] = field(default_factory=Counter)  # pairs of label and clean class
     class_count: int = 0
-    inputs: int = 0  # of all shards
+    inputs: list[str] = field(default_factory=list)  # of all shards
     already_done: int = 0
     unlabelled: int = 0
     l2_sum: float = 0
@@ -69,24 +68,47 @@ class Job:
     shard: Shard = field(default_factory=Shard)
     overwrite: bool = False
     show_downloads: bool = False
-    keeps_images: bool = True  # otherwise their files are empty
     limit: int | None = None
     summary: Summary = field(default_factory=Summary)
 
     def run(self, inputs: Iterable[Input], streaming: bool, output: str, listener: Listener) -> None:
         """`streaming` inputs are taken as they arrive. Others are all checked before the work starts."""
-        labels, suffix = labels_from(self.request.labels), SUFFIXES[self.request.settings.format]
+        labels, settings = labels_from(self.request.labels), self.request.settings
         with OutputFolder(output, self.shard) as folder:
             stored = self._run_to_resume(folder)
-            intake = Intake(inputs, streaming, folder, labels, self.shard, suffix, self.overwrite, self.limit)
+            intake = Intake(inputs, streaming, folder, labels, self.shard, settings, self.overwrite, self.limit)
             loaded = self._load_if_needed(stored, intake, labels, output)
             self._begin(folder, loaded.manifest if loaded else stored, intake)
             self._work(loaded, intake, folder, listener)
             self._finish(folder, intake)
 
+    def run_in_memory(self, inputs: Iterable[Input], listener: Listener, kept_files: int) -> StoredRun:
+        """With no output folder. Only an even sample of the inputs keep their output."""
+        labels, offered = labels_from(self.request.labels), dict(inputs)
+        given = even_sample(offered, self.limit or len(offered))
+        tasks = [Task(path, name, label=labels.of(path)) for path, name in given.items()]
+        self.summary.inputs = list(given)
+        self.summary.unlabelled = sum(task.label is None for task in tasks) * isinstance(labels, TableLabels)
+        check_inputs(given, labels, self.summary.unlabelled)
+        pipeline, manifest = self._load(None, labels, offered, len(tasks))
+        self._announce(manifest)
+
+        rows, files = dict[str, Row](), dict[str, bytes | None].fromkeys(even_sample(given, kept_files))
+        listener.start(len(tasks))
+        started = time.monotonic()
+        with pipeline:
+            for task, row, data in filter(None, pipeline.run(tasks)):
+                rows[task.path] = row
+                if task.path in files:
+                    files[task.path] = data
+                self.summary.add(row)
+                listener.row(row)
+        self.summary.seconds = time.monotonic() - started
+        return StoredRun("", manifest, self.request.settings, [rows[path] for path in given], files=files)
+
     def filter(self, task: Task) -> tuple["Finished", "Preprocessing"]:
         """Attack one image, with no output folder."""
-        loaded = self._load(None, None, None, count=1)
+        loaded = self._load(None, None, (), count=1)
         self._announce(loaded.manifest)
         with loaded.pipeline as pipeline:
             (finished,) = filter(None, pipeline.run([task]))
@@ -108,15 +130,17 @@ class Job:
         # A stream does not delay the model's faults, unless its first folder may have to name the classes.
         if (is_known or self.request.labels == "folders") and not intake.wait_for_work() and is_known:
             return None
-        loaded = self._load(stored, intake, labels, count=None if intake.streaming else len(intake.at_hand))
+        count = None if intake.streaming else len(intake.at_hand)
+        loaded = self._load(stored, labels, intake.offered or intake.met, count)
         if stored:
             refuse_differences(output, stored, loaded.manifest)
         intake.wait_for_work()
         return loaded
 
     def _load(
-        self, stored: dict[str, Any] | None, intake: Intake | None, labels: Labels | None, count: int | None
+        self, stored: dict[str, Any] | None, labels: Labels | None, paths: Iterable[str], count: int | None
     ) -> _Loaded:
+        """A stream has no `count`."""
         card = self.request.card()
         with _without_garbage_collection():
             from ..classifier.device import as_current, choose_device
@@ -128,22 +152,23 @@ class Job:
             device = choose_device(self.device)
             with as_current(device):
                 classifier = load(card, self.show_downloads)
-            if intake and labels:
-                inputs = {path: labels.of(path) for path in intake.offered or intake.met}
-                classifier = with_classes_named(classifier, self.request, stored, labels, inputs, intake.streaming)
+            if labels:
+                inputs = {path: labels.of(path) for path in paths}
+                classifier = with_classes_named(classifier, self.request, stored, labels, inputs, count is None)
             manifest = make_manifest(self.request, card, classifier, str(device))
-            attack = Attack(classifier, self.request.settings, device, self.batch_size, count)
-        return _Loaded(Pipeline(attack, classifier, count is None, self.keeps_images), manifest)
+            heed = manifest["doubts"].extend if labels else None  # one image alone gives no figure
+            attack = Attack(classifier, self.request.settings, device, self.batch_size, count, heed=heed)
+        return _Loaded(Pipeline(attack, classifier, count is None), manifest)
 
     def _begin(self, folder: OutputFolder, manifest: dict[str, Any], intake: Intake) -> None:
         self._announce(manifest)
-        self.summary.class_count = len(manifest["model"]["class_names"])
         if intake.at_hand or self.overwrite or manifest != folder.manifest(self.overwrite):
             folder.begin(manifest, self.overwrite)
             folder.withdraw(intake.stale())
             _publish(folder, intake)
 
     def _announce(self, manifest: dict[str, Any]) -> None:
+        self.summary.class_count = len(manifest["model"]["class_names"])
         device = f"; on {manifest['device']}" if "device" in manifest else ""
         log.info("%s; %s%s", model_title(manifest), preprocessing_title(manifest), device)
 
@@ -177,7 +202,7 @@ class Job:
             _publish(folder, intake, final=True)
         summary = self.summary
         summary.inputs, summary.already_done, summary.unlabelled = (
-            len(intake.met),
+            list(intake.met),
             intake.already_done,
             intake.unlabelled,
         )

@@ -10,7 +10,7 @@ from .. import __version__
 from ..classifier.card import PREPROCESSING_OPTIONS, Card, classes_option, describe, located
 from ..errors import UsageError
 from ..files import file_sha256, file_stamp
-from ..results import FORMAT_VERSION, settings_of
+from ..results import FORMAT_VERSION, SEARCH_VERSION, settings_of
 from ..settings import Settings
 
 if TYPE_CHECKING:
@@ -98,6 +98,8 @@ def make_manifest(request: Request, card: Card, classifier: "Classifier", device
     libraries = {library.__name__: library.__version__ for library in (torch, torchvision, PIL, numpy)}
     return {
         "format_version": FORMAT_VERSION,
+        "search_version": SEARCH_VERSION,
+        "doubts": [],
         "settings": request.as_json(),
         "versions": {"deepfool": __version__, "python": platform.python_version(), **libraries},
         "device": device,

@@ -16,7 +16,7 @@ from ..engine.files.source import Source
 from ..engine.lanes import use_threads
 from ..engine.outcome import Outcome
 from ..errors import ImageError, UsageError
-from ..images.decode import pixel_count, read
+from ..images.decode import pixel_count, read_levels
 from ..machine import cores, pixel_budget
 from ..results import Row, make_row
 from .gate import Gate
@@ -32,11 +32,10 @@ class Finished(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, attack: Attack, classifier: Classifier, streaming: bool, keeps_images: bool) -> None:
+    def __init__(self, attack: Attack, classifier: Classifier, streaming: bool) -> None:
         """With `streaming`, the attack goes ahead with what has arrived. Otherwise it waits for a full
         batch, so that the same inputs always make the same batches, and so the same bytes."""
         self._attack, self.classifier, self._streaming = attack, classifier, streaming
-        self._keeps_images = keeps_images
         images_ahead = attack.lanes.count * attack.lanes.batch_size + cores()
         self._decoding, self._encoding = (Gate(images_ahead, pixel_budget()) for _ in range(2))
         # A lane with a batch keeps to the pixel budget itself. Lanes of one image each must share it.
@@ -81,7 +80,7 @@ class Pipeline:
     def _feed(self, tasks: Iterable[Task]) -> None:
         try:
             for task in tasks:
-                task = _with_content(task)
+                task = _with_content(task, self._attack.settings.evaluates)
                 pixels = pixel_count(task.data or task.path)
                 self._decoding.enter(pixels)
                 if self._closing.is_set():
@@ -98,7 +97,7 @@ class Pipeline:
             raise ImageError(f"label {error}") from error
         preprocessing = self.classifier.preprocessing
         data, settings = datasets.content(task.path) if task.data is None else task.data, self._attack.settings
-        picture = read(data, preprocessing.channels, settings.white_level)
+        picture = read_levels(data, preprocessing.channels, settings.white_level)
         return Source.of(picture, preprocessing, settings, label, (task, hashlib.sha256(data).hexdigest()))
 
     def _attack_all(self) -> None:
@@ -149,17 +148,16 @@ class Pipeline:
             for when in ("clean", "adv")
             if f"{when}_class" in metrics
         }
-        data = outcome.file() if self._keeps_images or outcome.image is None else b""
         facts = {"status": outcome.status, "message": outcome.message, "label": outcome.source.label}
         return Finished(
             task,
             make_row(input=task.path, name=task.name, input_sha256=sha256, **facts, **metrics, **names),
-            data,
+            outcome.file(),
         )
 
 
-def _with_content(task: Task) -> Task:
+def _with_content(task: Task, unrounded: bool) -> Task:
     """A data set's members are read here, in order, rather than by whichever thread decodes them."""
     with suppress(ImageError):  # decoding will meet it again, and report it
-        return replace(task, data=datasets.content(task.path)) if datasets.split(task.path) else task
+        return replace(task, data=datasets.content(task.path, unrounded)) if datasets.split(task.path) else task
     return task

@@ -19,7 +19,7 @@ from ..classifier.card import PREPROCESSING_OPTIONS, describe, located, runs_cod
 from ..classifier.load import load
 from ..classifier.model import Classifier
 from ..errors import ImageError, UsageError, reason
-from ..images.decode import open_image, read, to_pillow, to_pixels
+from ..images.decode import open_image, read_levels, to_pillow
 from ..images.preprocessing import Preprocessing
 from ..results import Row, StoredRun, inside
 from .manifest import describe_model, model_differences
@@ -74,23 +74,34 @@ class Verifier:
             if view and in_half and in_half(view.model_input(image)).argmax() == row["clean_class"]:
                 raise ImageError("it does not fool the model in the half precision that the model was saved in")
         try:
-            source = self._source(row)
+            picture = self._picture(row)
         except ImageError:  # the promise is about the output, which holds
             return
-        if not math.isclose(l2 := _distance(_levels(image), _levels(source)), row["l2"], rel_tol=1e-3, abs_tol=1e-5):
-            raise ImageError(f"it lies {l2:.4g} from its source, not {row['l2']:.4g}, so one of the two has changed")
+        source = self._source(picture, image)
+        for column, size in (("l2", _norm(image, source, "2")), ("distance", self._distance(picture, source, image))):
+            if size is None or row[column] is None:
+                continue
+            if not math.isclose(size, row[column], rel_tol=1e-3, abs_tol=1e-5):
+                raise ImageError(
+                    f"its {column} from its source is {size:.4g}, not {row[column]:.4g}, so one of them has changed"
+                )
 
     def transfers(self, row: Row) -> bool:
         """Whether the file changes this model's own answer on the source."""
         image = self._output(row)
         try:
-            return self._answer(image) != self._answer(self._source(row))
+            return self._answer(image) != self._answer(self._source(self._picture(row), image))
         except ImageError as error:
             raise ImageError(f"its source {row['input']}: {error}") from error
 
     @property
     def _run_preprocessing(self) -> Preprocessing:
         return Preprocessing.from_json(self.run.manifest["model"]["preprocessing"])
+
+    def _is_whole_picture(self, image: Loaded) -> bool:
+        """Rather than the model's input. An evaluation stores a small file's example in that file's own pixels."""
+        is_small = math.prod(transforms.get_dimensions(image)[1:]) < math.prod(self._run_preprocessing.crop)
+        return self.run.settings.size == "original" or (self.run.settings.evaluates and is_small)
 
     def _output(self, row: Row) -> Loaded:
         if not (path := inside(self.run.folder, row["output"])):
@@ -107,30 +118,48 @@ class Verifier:
         except Exception as error:  # decoders report damaged data with a dozen exception types
             raise ImageError(f"it is damaged: {reason(error)}") from error
         shape = (preprocessing.channels, *preprocessing.crop)
-        if self.run.settings.size == "model" and tuple(transforms.get_dimensions(image)) != shape:
+        if not self._is_whole_picture(image) and tuple(transforms.get_dimensions(image)) != shape:
             raise ImageError("it does not have the shape of the model's input")
         return image
 
-    def _source(self, row: Row) -> Loaded:
-        """The picture that the output was made from: upright, and cropped if the output is."""
-        image = to_pillow(
-            read(datasets.content(row["input"]), self._run_preprocessing.channels, self.run.settings.white_level).pixels
-        )
-        if self.run.settings.size == "original":
-            return image
-        if self.own_model and (view := self.classifier.preprocessing.own_view):
-            levels = view(to_pixels(image))
-            if self.run.settings.on_grid:
-                return to_pillow(np.rint(levels).clip(0, 255).astype(np.uint8))
-            return torch.from_numpy(levels / 255).permute(2, 0, 1)
-        return _resize_and_crop(image, self._run_preprocessing)
+    def _picture(self, row: Row) -> Loaded:
+        """The input, upright."""
+        data = datasets.recorded_content(row["input"], row["input_sha256"])
+        return _loaded(read_levels(data, self._run_preprocessing.channels, self.run.settings.white_level).pixels)
+
+    def _source(self, picture: Loaded, output: Loaded) -> Loaded:
+        """What the output was made from: the picture, cropped if the output is."""
+        if self._is_whole_picture(output):
+            return picture
+        seen = self._seen(picture)
+        return _loaded(np.rint(_levels(seen)).clip(0, 255).astype(np.uint8)) if self.run.settings.on_grid else seen
+
+    def _seen(self, picture: Loaded) -> Loaded:
+        if self.own_model and self.classifier.preprocessing.own_view:
+            return _loaded(self.classifier.preprocessing.view(_levels(picture)))
+        return _resize_and_crop(picture, self._run_preprocessing)
+
+    def _distance(self, picture: Loaded, source: Loaded, output: Loaded) -> float | None:
+        """On whichever of the file and the model's input has fewer pixels."""
+        size, steps, norm = transforms.get_dimensions(picture)[1:], self._run_preprocessing, self.run.settings.norm
+        is_small = math.prod(size) < math.prod(steps.crop)
+        enlargement = math.prod(steps.resized(*size)) / math.prod(size) if is_small else 1
+        if self._is_whole_picture(output):
+            if enlargement <= 1:
+                output, source = self._seen(output), self._seen(source)
+            return _norm(output, source, norm)
+        if self.run.settings.evaluates and enlargement > 1:  # the first search stored only the enlarged example
+            return None
+        return _norm(output, source, norm) / enlargement ** (1 / float(norm))
 
     def _answer(self, image: Loaded) -> int:
-        preprocessing = self.classifier.preprocessing
-        if self.run.settings.size == "original" and preprocessing.own_view and isinstance(image, Image.Image):
+        preprocessing, is_whole = self.classifier.preprocessing, self._is_whole_picture(image)
+        if is_whole and preprocessing.own_view and isinstance(image, Image.Image):
             with torch.no_grad():
                 return self.classifier.module.answer(preprocessing.own_view.model_input(image))
-        if self.run.settings.size == "original":
+        if is_whole and preprocessing.own_view:
+            image = _loaded(preprocessing.view(_levels(image)))
+        elif is_whole:
             image = _resize_and_crop(image, preprocessing)
         else:  # already a crop, so it is not zoomed again; only another model's size can differ
             image = transforms.resize(image, list(preprocessing.crop), InterpolationMode(preprocessing.interpolation))
@@ -144,14 +173,22 @@ class Verifier:
 def _resize_and_crop(image: Loaded, preprocessing: Preprocessing) -> Any:
     size = [preprocessing.resize] if isinstance(preprocessing.resize, int) else list(preprocessing.resize)
     resized = transforms.resize(image, size, InterpolationMode(preprocessing.interpolation))
+    resized = resized.clamp(0, 1) if isinstance(resized, Tensor) and resized.is_floating_point() else resized
     return transforms.center_crop(resized, list(preprocessing.crop))
+
+
+def _loaded(levels: NDArray[Any]) -> Loaded:
+    return to_pillow(levels) if levels.dtype == np.uint8 else torch.from_numpy(levels / 255).permute(2, 0, 1)
 
 
 def _levels(image: Loaded) -> NDArray[Any]:
     return image.permute(1, 2, 0).numpy() * 255 if isinstance(image, Tensor) else np.atleast_3d(np.asarray(image))
 
 
-def _distance(first: NDArray[Any], second: NDArray[Any]) -> float:
+def _norm(one: Loaded, other: Loaded, norm: str) -> float:
+    """Of their difference, a row at a time, since a large photo has no room in floats."""
+    first, second = _levels(one), _levels(other)
     if first.shape != second.shape:
         return math.inf
-    return math.hypot(*(np.linalg.norm(a.astype(np.float32) - b) for a, b in zip(first, second, strict=True))) / 255
+    rows = [np.linalg.norm((a.astype(np.float32) - b).ravel(), float(norm)) for a, b in zip(first, second, strict=True)]
+    return float(np.linalg.norm(rows, float(norm))) / 255

@@ -53,7 +53,7 @@ def test_half_precision_gradients_leave_the_verdicts_exact(monkeypatch, caplog):
     """The path that a GPU takes: bfloat16 backward passes through torch's own kernels, and padded batches."""
     model = rough()
     exact = attack(model, batch(21))
-    monkeypatch.setattr("deepfool_cli.api.UNTUNED_VALUES", 0)
+    monkeypatch.setattr("deepfool_cli.api.preparation.UNTUNED_VALUES", 0)
     monkeypatch.setattr(network, "has_bfloat16", lambda device: True)
     monkeypatch.setattr(tuner, "memory", lambda: 0)
     monkeypatch.setitem(network.BATCH_MULTIPLE, "cpu", 4)
@@ -119,7 +119,7 @@ class KeepsState(nn.Module):
 
 
 def test_lanes_do_not_share_what_a_model_keeps_on_itself(monkeypatch):
-    monkeypatch.setattr("deepfool_cli.api.UNTUNED_VALUES", 0)
+    monkeypatch.setattr("deepfool_cli.api.preparation.UNTUNED_VALUES", 0)
     result = attack(KeepsState(), batch(12), batch_size=1)
     assert tiny()(result.images / 255).argmax(1).equal(result.adv_class)
 

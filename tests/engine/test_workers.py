@@ -53,7 +53,7 @@ def test_a_lane_that_cannot_fork_gets_a_thread(card, forks, monkeypatch):
 
 
 def test_a_models_own_code_is_never_run_in_a_worker(forks, monkeypatch):
-    monkeypatch.setattr("deepfool_cli.api.UNTUNED_VALUES", 0)
+    monkeypatch.setattr("deepfool_cli.api.preparation.UNTUNED_VALUES", 0)
     assert attack(Wrapped(tiny(), lambda x: x if x.sum() > 0 else -x), batch(40)).success.all() and not forks
     assert attack(Wrapped(tiny()), batch(40)).success.all() and forks  # this one is taped
 

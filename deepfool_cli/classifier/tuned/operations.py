@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import max_pool2d
 
-from .. import smoothing
+from .. import slopes, smoothing
 from .layers import Convolution, Linear
 
 INPUT = object()  # stands for an argument that depends on the images
@@ -87,14 +87,17 @@ def _filled(values: Sequence[Any], inputs: Iterator[Tensor]) -> Sequence[Any]:
 
 @dataclass(frozen=True)
 class Activation:
+    """Or any other function of one input that is smoothed."""
+
     function: Function
-    slope: Callable[..., Tensor]
+    slope: slopes.Slope
 
     def __call__(self, z: Tensor) -> Done:
         def backward(gradient: Tensor, width: Width) -> Sequence[Tensor]:
             if width is None:
                 return self.function(z)[1](gradient, None)
-            return [self.slope(self.function.call, z, gradient, smoothing.against(z, width))]
+            f = slopes.Call(self.function.func, self.function.args[1:], self.function.kwargs)
+            return [self.slope(f, z, gradient, smoothing.against(z, width))]
 
         return self.function.call(z), backward
 
@@ -113,6 +116,6 @@ class Relu:
             gradient = gradient.to(kept.dtype)
             if width is None:
                 return [torch.ops.aten.threshold_backward(gradient, kept, 0)]
-            return [smoothing.SLOPES["relu"](torch.relu, kept, gradient, smoothing.against(kept, width))]
+            return [slopes.logistic(kept, gradient, smoothing.against(kept, width))]
 
         return z.relu_() if self.in_place else z.relu(), backward

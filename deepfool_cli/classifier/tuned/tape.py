@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from .. import smoothing
+from .. import slopes, smoothing
 from .folding import ONLY_ASKS_THE_SHAPE
 from .layers import Convolution, Linear
 from .operations import INPUT, Activation, Add, Done, Function, Layer, MaxPool, Relu, Reshape
@@ -114,7 +114,8 @@ class _Recorder(TorchFunctionMode):
             by_keyword = any(id(value) in self.places for value in tree_leaves(kwargs))
             self.gave_up |= mutated or by_keyword or not result.is_floating_point()
             operation = Function(func, tree_map(lambda x: INPUT if id(x) in self.places else x, args), kwargs)
-            if (slope := smoothing.slope_of(name)) and len(tracked) == 1:
+            slope = slopes.slope_of(slopes.plain_name(name), slopes.Call(func, args[1:], kwargs), tracked[0])
+            if slope and len(tracked) == 1:
                 operation = Activation(operation, slope)
         self.gave_up |= isinstance(operation, Relu | Activation) and (result.ndim < 2 or len(result) > 1)
         self.calls.append(Call(operation, [self.places[id(x)] for x in tracked]))

@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...errors import UsageError, reason
+from ...errors import reason
 from ...machine import memory
 from ..outputs import Logits
+from ..precision import agree, error
 from .folding import fold_batch_norms, is_plain, replace_layers
 from .layers import Convolution, Linear, PackedConvolution, has_onednn
 from .tape import Tape, record
 
 log = logging.getLogger(__name__)
 
-MAX_LOGIT_ERROR = 1e-4  # relative to the largest logit
 MIN_GRADIENT_COSINE = 0.98
 PACKING_MEMORY_SHARE = 1 / 20  # packing keeps up to five more copies of the weights, so large models go without
 
@@ -37,8 +37,7 @@ class Plan(NamedTuple):
 @dataclass(frozen=True)
 class Tuning:
     module: Logits
-    logit_scale: float  # the largest logit on the test image
-    logit_error: float = 0.0  # against the original, relative to that
+    logit_error: float = 0.0  # against the original: see `precision.error`
     plan: Plan | None = None  # None for the original itself
     tape: Tape | None = None  # the same model again, and quicker
 
@@ -57,11 +56,10 @@ class Answer(NamedTuple):
 def tune(original: Logits, image: Tensor, half: bool) -> Tuning:
     """The fastest copy that agrees with `original` on `image`, or else `original` itself."""
     expected, tape, errors = _answer(original, image), None, list[float]()
-    scale = float(expected.logits.abs().max().nan_to_num(0, 0))
 
     def is_true(answer: Answer) -> bool:
         if matches := answer.matches(expected):
-            errors.append(float((answer.logits - expected.logits).abs().max() / scale))
+            errors.append(error(answer.logits, expected.logits))
         return matches
 
     for plan in _plans(original, half):
@@ -72,23 +70,11 @@ def tune(original: Logits, image: Tensor, half: bool) -> Tuning:
                 if recorded and not tape and is_true(_played_answer(recorded, image)):
                     tape = recorded
             if is_true(_answer(module, image)):
-                return Tuning(module, scale, max(errors), plan, tape)
+                return Tuning(module, max(errors), plan, tape)
             log.debug("not %s: it disagrees", plan)
-        except Exception as error:  # copying runs the user's code, which can raise anything
-            log.debug("not %s: %s", plan, reason(error))
-    return untuned(original, image)
-
-
-@torch.no_grad()
-def untuned(original: Logits, image: Tensor) -> Tuning:
-    if not agree(logits := original(image), original(image)):
-        raise UsageError("the model answers the same image differently each time; turn its dropout or noise off")
-    return Tuning(original, float(logits.abs().max().nan_to_num(0, 0)))
-
-
-def agree(logits: Tensor, expected: Tensor) -> bool:
-    tolerance = MAX_LOGIT_ERROR * float(expected.abs().max().nan_to_num(0, 0))
-    return logits.shape == expected.shape and torch.allclose(logits, expected, 0, tolerance, equal_nan=True)
+        except Exception as failure:  # copying runs the user's code, which can raise anything
+            log.debug("not %s: %s", plan, reason(failure))
+    return Tuning(original)
 
 
 def light_copy(module: Logits) -> Logits:
@@ -113,8 +99,8 @@ def _plans(original: Logits, half: bool) -> list[Plan]:
 def _answer(module: nn.Module, image: Tensor) -> Answer:
     image = image.clone().requires_grad_()
     with torch.enable_grad():
-        logits = module(image)[0]
-        gap = logits[0] - logits[-1] + 0 * image.sum()  # a model may ignore its input
+        logits = module(image)
+        gap = logits[0, 0] - logits[0, -1] + 0 * image.sum()  # a model may ignore its input
     return Answer(logits.detach(), torch.autograd.grad(gap, image)[0])
 
 
@@ -122,7 +108,7 @@ def _played_answer(tape: Tape, image: Tensor) -> Answer:
     played = tape.play(image)
     seed = torch.zeros_like(played.logits)
     seed[0, 0], seed[0, -1] = 1, -1
-    return Answer(played.logits[0], played.gradient(seed, None))
+    return Answer(played.logits, played.gradient(seed, None))
 
 
 def _tuned_copy(original: Logits, plan: Plan, image: Tensor) -> tuple[Logits, Tape | None]:

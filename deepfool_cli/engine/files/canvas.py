@@ -29,7 +29,7 @@ STRIP_VALUES = 1 << 17  # large pictures are handled in strips that stay in the 
 
 @dataclass(frozen=True)
 class Rendering:
-    pixels: Pixels  # the file, decoded
+    pixels: NDArray[Any]  # the file, decoded, in grey levels
     data: bytes | None  # the file itself, where encoding it is lossy
     seen: NDArray[Any]
     l2: float
@@ -109,9 +109,19 @@ class Canvas:
         pixels = self.picture.pixels[rows.subset][:, columns.subset].transpose(1, 2, 0)
         return PixelSubset(pixels, rows.subset_band, columns.subset_band, rows.subset_weight * columns.subset_weight)
 
-    def render(self, r: Tensor, cap: Tensor) -> Rendering:
+    def source(self) -> Tensor:
+        """C x H x W. This and `carried` are only for small files."""
+        return torch.from_numpy(self.picture.pixels).permute(2, 0, 1).float()
+
+    def carried(self, r: Tensor) -> Tensor:
+        """From the shape of the model's input into the file's."""
+        change = torch.zeros_like(self.source())
+        change[:, self.rows.span, self.columns.span] = self.rows.resize_transpose @ r @ self.columns.resize_transpose.T
+        return change
+
+    def render(self, r: Tensor, cap: Tensor, in_own_pixels: bool = False) -> Rendering:
         if not self.on_grid:
-            return self._render_in_floats(r, cap)
+            return self._render_in_floats(r, cap, in_own_pixels)
         pixels = self.picture.pixels.copy()
         region = torch.from_numpy(pixels)[self.rows.span, self.columns.span].flatten(1)
         wide = self.columns.band.times(r.flatten(0, 1).T.contiguous())  # [span width, C * crop height]
@@ -127,14 +137,12 @@ class Canvas:
         l2, linf = self._norms(pixels[changed], self.picture.pixels[changed])
         return Rendering(pixels, data, self.preprocessing.view(pixels), l2, linf)
 
-    def _render_in_floats(self, r: Tensor, cap: Tensor) -> Rendering:
-        """Only for small files. The change goes through the resize, and is added to what the model saw before."""
-        rows, columns, pixels = self.rows.resize_transpose, self.columns.resize_transpose, self.picture.pixels
-        source = torch.from_numpy(pixels[self.rows.span, self.columns.span]).permute(2, 0, 1).float()
-        change = written(source, rows @ r @ columns.T, cap, on_grid=False) - source
-        resized = (rows.T @ change @ columns) * (math.prod(self.resized) / math.prod(pixels.shape[:2]))
-        seen = (self.preprocessing.view(pixels) + resized.permute(1, 2, 0).numpy()).clip(0, 255)
-        return Rendering(pixels, None, seen, float(change.norm()), float(change.abs().max()))
+    def _render_in_floats(self, r: Tensor, cap: Tensor, in_own_pixels: bool) -> Rendering:
+        source = self.source()
+        r = r.flatten()[: source.numel()].view(source.shape).clone() if in_own_pixels else self.carried(r)
+        file = written(source, r, cap, on_grid=False)
+        pixels, change = file.permute(1, 2, 0).contiguous().numpy(), file - source
+        return Rendering(pixels, None, self.preprocessing.view(pixels), float(change.norm()), float(change.abs().max()))
 
     def tensor_view(self, pixels: Pixels) -> Tensor:
         """What the model sees when torchvision resizes a tensor, which rounds differently from Pillow."""

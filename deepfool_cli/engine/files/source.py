@@ -1,7 +1,7 @@
 """An image made ready for the attack."""
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from math import prod
 from typing import Any
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...images.decode import Picture
 from ...images.preprocessing import Preprocessing
-from ...settings import EVALUATE, Settings
+from ...settings import Settings
 from .canvas import Canvas
 from .subset import Band, PixelSubset
 
@@ -31,15 +31,20 @@ class Source:
         pixels = self.canvas.picture.pixels if self.canvas else self.seen
         return pixels.shape[0] * pixels.shape[1]
 
+    @cached_property
+    def overshoots(self) -> bool:
+        return self.seen.dtype != np.uint8 and bool(self.seen.min() < 0 or self.seen.max() > 255)
+
     @classmethod
     def of(
         cls, picture: Picture, preprocessing: Preprocessing, settings: Settings, label: int | None, tag: Any
     ) -> "Source":
-        seen = preprocessing.view(picture.pixels)
         size = picture.pixels.shape[:2]
         enlargement = prod(preprocessing.resized(*size)) / prod(size) if prod(size) < prod(preprocessing.crop) else 1
         # Robustness is published for the data set's own pixels, so `evaluate` perturbs a small file, not its crop.
-        as_crop = settings.size == "model" and not (settings.method == EVALUATE and enlargement > 1)
+        as_crop = settings.size == "model" and not (settings.evaluates and enlargement > 1)
+        # Its examples are enlarged without rounding, and so it is too.
+        seen = preprocessing.view(picture.pixels if as_crop or settings.on_grid else picture.pixels.astype(np.float32))
         if as_crop or (size == preprocessing.resized(*size) == preprocessing.crop and not preprocessing.own_view):
             if settings.on_grid and seen.dtype != np.uint8:
                 seen = np.rint(seen).clip(0, 255).astype(np.uint8)

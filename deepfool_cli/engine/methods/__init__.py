@@ -10,4 +10,4 @@ METHODS = {"fast": fast.stages, "paper": paper.stages, "fgsm": fgsm.stages, "eva
 
 
 def plan(settings: Settings) -> list[Stage[Any]]:
-    return METHODS[settings.method](settings) + refine.stages(settings)
+    return METHODS[settings.method](settings) + ([] if settings.evaluates else refine.stages(settings))

@@ -11,6 +11,8 @@ from ..norms import Norm
 from ..rows import per_image, pick, where_true
 from .gradient import gap_gradient
 
+MOST_FLAT_RIVALS = 20  # after so many with no gradient, the model is taken to have none
+
 
 class Boundary(NamedTuple):
     rival: Tensor  # a column of `Rivals`
@@ -29,8 +31,11 @@ def nearest_boundary(batch: Batch, probe: Probe, norm: Norm, slack: Tensor, widt
     nearest = torch.full_like(slack, torch.inf)
     rows = torch.arange(len(batch), device=w.device)
     for rank, columns in enumerate(order.T):
+        if rank == MOST_FLAT_RIVALS:
+            worth_a_gradient &= nearest.isfinite()[:, None]
         # A rival with no gradient says nothing about the next one.
-        if not (wanted := where_true((worth_a_gradient[:, rank] | nearest.isinf())[rows])):
+        is_worth_it = worth_a_gradient[:, rank] | (nearest.isinf() & (rank < MOST_FLAT_RIVALS))
+        if not (wanted := where_true(is_worth_it[rows])):
             break
         rows, probe = rows[wanted], probe[wanted]
         column = columns[rows]

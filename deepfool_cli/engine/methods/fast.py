@@ -88,7 +88,7 @@ class Approach(Stage[Aim]):
         keep = gap.new_tensor(KEEP)[batch.cost.iterations.clamp_max(len(KEEP) - 1)]
         r, cap = self.norm.step(sizer, gain, keep, cap, self._radius(batch))
         hard = batch.survey.hard | (~first & (self._has_turned(batch.point.r, w) | is_far(r)))
-        return Step(r, cap, Survey(slopes, hard)), Aim(overshoot, gap)
+        return Step(r, cap, Survey(slopes, hard), (pick(batch.rivals.classes, rival), w)), Aim(overshoot, gap)
 
     def _radius(self, batch: Batch) -> Tensor:
         values = batch.point.r[0].numel()

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ... import noise
 from ...classifier.probe import Probe
-from .. import noise
 from ..batch import Clean
 from ..rows import per_image, where_true
 

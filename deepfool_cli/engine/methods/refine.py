@@ -44,7 +44,6 @@ class Effort(NamedTuple):
     gradients: Tensor
     pace: Tensor  # of the cooling
     reach: Tensor  # rivals are tried up to this many times the nearest one's estimated distance
-    heat: float = 1.0  # at which the first descent starts
 
 
 def stages(settings: Settings) -> list[Stage[Any]]:
@@ -69,9 +68,9 @@ class Descent(Rows):
     least_size: Tensor
 
     @classmethod
-    def towards(cls, rival: Tensor, heat: float = 1.0) -> "Descent":
+    def towards(cls, rival: Tensor) -> "Descent":
         zero = torch.zeros_like(rival, dtype=torch.float32)
-        return cls(rival, zero.long(), zero + heat, zero, zero + torch.inf)
+        return cls(rival, zero.long(), zero + 1, zero, zero + torch.inf)
 
 
 @dataclass(frozen=True)
@@ -91,8 +90,8 @@ class Refine(Stage[Refinement]):
         self._effort = effort
 
     def start(self, batch: Batch) -> Refinement:
-        gaps, (gradients, pace, reach, heat) = batch.verdict.gaps, self._effort(batch)
-        descent = Descent.towards(gaps.argmin(1), heat)
+        gaps, (gradients, pace, reach) = batch.verdict.gaps, self._effort(batch)
+        descent = Descent.towards(gaps.argmin(1))
         return Refinement(descent, one_hot(descent.rival, gaps.shape[1]), batch.cost.gradients + gradients, pace, reach)
 
     def done(self, batch: Batch, state: Refinement) -> Tensor:
@@ -111,7 +110,8 @@ class Refine(Stage[Refinement]):
         alpha = torch.where(over, 1, _at(heat, *FORGET_RATE))
 
         tau = widths(batch.clean, probe, _at(heat, *LOOK_AHEAD))
-        w = gap_gradient(probe, pick(batch.rivals.classes, descent.rival), batch.verdict.leader, tau)
+        rival = pick(batch.rivals.classes, descent.rival)
+        w = gap_gradient(probe, rival, batch.verdict.leader, tau)
         gap = pick(gaps, descent.rival) + 1.5 * batch.clean.tolerance
         # A gradient's length can be wrong, so the step towards the boundary is at most α ‖r‖.
         limit = alpha * self.norm.of(batch.point.seen - batch.clean.x) * self.norm.dual(w)
@@ -127,7 +127,7 @@ class Refine(Stage[Refinement]):
             cap = torch.where(least <= lower, cap.minimum(lower), cap)
         r, cap = self.norm.step(sizer, gain, 1 - alpha, cap, RADIUS * self.norm.of(batch.best.point.r))
         descent = replace(descent, steps=descent.steps + 1, heat=heat, overshoot_logits=overshoot)
-        return Step(r, cap), replace(state, descent=descent, visits=visits)
+        return Step(r, cap, slope=(rival, w)), replace(state, descent=descent, visits=visits)
 
     def _review(self, batch: Batch, state: Refinement) -> tuple[Descent, Tensor]:
         """The descent, cooled by how its last step went, and whether it is over."""

@@ -20,6 +20,8 @@ class Step(NamedTuple):
     r: Tensor
     cap: Tensor  # the most that one value may change
     survey: Survey | None = None  # if the step measured something new
+    slope: tuple[Tensor, Tensor] | None = None  # the rival class and the gradient that was followed, to be tested
+    searched: Tensor | None = None  # the radius, if the search keeps within one
 
 
 def is_far(r: Tensor) -> Tensor:
@@ -31,7 +33,7 @@ class Stage(ABC, Generic[State]):
     """The loop carries a stage's state from round to round, and nothing else reads it."""
 
     in_floats: ClassVar[bool] = False  # works on the model's unrounded input, whatever the file will be
-    blind: ClassVar[bool] = False  # uses no gradient, so its success shows that gradients mislead
+    in_own_pixels: ClassVar[bool] = False  # see files/own_pixels.py; otherwise r is carried into the file
     iterates: ClassVar[bool] = True  # its steps along a gradient count as DeepFool iterations
 
     def __init__(self, settings: Settings) -> None:
@@ -40,6 +42,10 @@ class Stage(ABC, Generic[State]):
     @abstractmethod
     def start(self, batch: Batch) -> State:
         """The state of images that have just entered this stage."""
+
+    def review(self, batch: Batch, state: State) -> State:
+        """The state, with what the verdict on the current point has shown."""
+        return state
 
     @abstractmethod
     def done(self, batch: Batch, state: State) -> Tensor:

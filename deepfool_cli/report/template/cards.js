@@ -5,14 +5,14 @@ const data = JSON.parse(byId("data").textContent);
 
 const rows = data.images.flatMap(([name, inEachRun]) => {
   const siblings = inEachRun.map((cells, runNumber) => {
-    const [path, status, message, iterations, label, clean, adv, cleanProb, advProb, size, drawn] = cells;
+    const [path, status, message, iterations, label, clean, adv, cleanProb, advProb, size, fates, drawn] = cells;
     const run = data.runs[runNumber];
     const [labelName, cleanName, advName] = [label, clean, adv].map((index) => run.classes[index] ?? "");
     const [source, change, step, amplification, output, note] = drawn ?? [];
     const pictures = { source: data.files[source], change: data.files[change], output: data.files[output], step, amplification };
     const pictured = Boolean(pictures.source || pictures.output);
     return {
-      name, path: run.root + (path || name), run, runNumber, status, message, iterations,
+      name, path: run.root + (path || name), run, runNumber, status, fates, message, iterations,
       labelName, cleanName, advName, cleanProb, advProb, size, pictures, pictured, note,
     };
   });
@@ -70,7 +70,8 @@ function panels(row) {
 
 function facts(row) {
   const parts = [
-    row.status === "fooled" ? sizeText(row) : `${row.status.replace("_", " ")}: ${row.message}`,
+    ...row.fates,
+    row.status === "fooled" ? sizeText(row) : !row.fates.length && `${row.status.replace("_", " ")}: ${row.message}`,
     row.iterations && `${row.iterations} ${row.iterations === 1 ? "step" : "steps"}`,
     row.labelName && `label: ${row.labelName}`,
     data.runs.length > 1 && row.run.name,

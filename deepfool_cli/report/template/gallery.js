@@ -21,7 +21,8 @@ function update() {
   const chosen = Object.fromEntries(controls.map((control) => [control.id, control.value]));
   const words = chosen.search.trim().toLowerCase();
   matches = rows
-    .filter((row) => row.name.toLowerCase().includes(words) && (!chosen.status || row.status === chosen.status))
+    .filter((row) => row.name.toLowerCase().includes(words))
+    .filter((row) => !chosen.status || (row.fates.length ? row.fates : [row.status]).includes(chosen.status))
     .filter((row) => !chosen.class || CLASS_FIELDS[chosen.when].some((field) => row[field] === chosen.class))
     .filter((row) => (!chosen.run || row.runNumber === Number(chosen.run)) && (!chosen.pictured || row.pictured))
     .sort(ordering(chosen.sort || "size", chosen.order ? -1 : 1));

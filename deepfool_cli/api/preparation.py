@@ -1,0 +1,86 @@
+"""What `attack` and `evaluate` both do first: borrow the caller's model, and make the images ready for it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from ..classifier.device import choose_device
+from ..classifier.model import Classifier
+from ..engine.files.source import Source
+from ..engine.lanes import SMALL_INPUT_VALUES
+from ..errors import UsageError
+from ..images.decode import Picture
+from ..settings import Settings
+from .arguments import as_module, as_pictures, borrowed, plain_classifier
+
+Model = nn.Module | Classifier | Callable[[Tensor], Any]
+UNTUNED_VALUES = 256 * 3 * 32 * 32
+
+
+@dataclass(frozen=True)
+class Prepared:
+    classifier: Classifier
+    settings: Settings
+    device: torch.device
+    is_plain: bool  # a module with no preprocessing of its own
+    are_inputs: bool  # the images are used as they are
+
+    def pictures(self, images: Tensor | Sequence[Image.Image]) -> list[Picture]:
+        steps, settings = self.classifier.preprocessing, self.settings
+        rounded = settings.on_grid or not (self.are_inputs or settings.evaluates)
+        pictures = as_pictures(images, steps.channels, rounded, settings.white_level)
+        if self.are_inputs and any(picture.pixels.shape[:2] != steps.crop for picture in pictures):
+            raise UsageError("these images are used with no resize, so they must all be the same size")
+        return pictures
+
+    def source(self, picture: Picture, label: int | None, place: int) -> Source:
+        if self.are_inputs:
+            return Source.of_input(picture, self.settings, label, place)
+        return Source.of(picture, self.classifier.preprocessing, self.settings, label, place)
+
+    def is_worth_tuning(self, count: int | None) -> bool:
+        """A training loop brings new weights with each small batch, and tuning them would cost more than it saves."""
+        steps = self.classifier.preprocessing
+        values = steps.channels * steps.crop[0] * steps.crop[1]
+        return not self.is_plain or values > SMALL_INPUT_VALUES or count is None or count * values > UNTUNED_VALUES
+
+
+@contextmanager
+def prepared(
+    model: Model,
+    images: Tensor | Sequence[Image.Image],
+    settings: Settings,
+    mean: Sequence[float] | None,
+    std: Sequence[float] | None,
+    device: str | torch.device | None,
+    batch_size: int | None,
+    keeps_size: bool = False,
+) -> Iterator[Prepared]:
+    """`images` may be only the first of many. With `keeps_size`, a tensor is never taken for the model's input."""
+    model = model if isinstance(model, Classifier) else as_module(model)
+    if batch_size is not None and batch_size < 1:
+        raise UsageError("batch_size must be 1 or more")
+    if isinstance(model, Classifier) and (mean is not None or std is not None):
+        raise UsageError("a model from load_model normalises its own input, so it takes no mean or std")
+
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        if isinstance(model, Classifier):
+            are_inputs = isinstance(images, Tensor) and images.shape[2:] == model.preprocessing.crop and not keeps_size
+            chosen = choose_device(device)
+        else:
+            are_inputs = True
+            chosen = choose_device(device or next((weight.device for weight in model.parameters()), "cpu"))
+        with borrowed(model.module if isinstance(model, Classifier) else model, chosen) as module:
+            if isinstance(model, Classifier):
+                classifier = replace(model, module=module)
+            else:
+                examples = images[:1] if isinstance(images, Tensor) else images
+                pictures = as_pictures(examples, None, rounded=True, white_level=settings.white_level)
+                classifier = plain_classifier(module, pictures, mean, std)
+            settings = replace(settings, size="model") if are_inputs else settings
+            yield Prepared(classifier, settings, chosen, not isinstance(model, Classifier), are_inputs)

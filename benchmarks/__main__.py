@@ -18,6 +18,7 @@ SUITES = {
         *(attacks.foolbox, attacks.refine, attacks.floats, attacks.linf, attacks.options, attacks.share),
         *(attacks.mnist, attacks.rho, process.startup, process.scale, process.large, process.page),
         *(hardened.hardened, evaluation.autoattack, evaluation.apgd),
+        *(evaluation.published, evaluation.beside_published),
         *(overheads.routes, overheads.training, overheads.datasets, stand_in.busy),
     )
 }
@@ -35,6 +36,8 @@ def main() -> None:
     parser.add_argument("--peer-batch", type=int, nargs="+", default=(32, 64, 128) if gpu else (1, 2, 8))
     parser.add_argument("--mnist", type=Path, help="a folder with mnist_test.npz and lenet.safetensors")
     parser.add_argument("--hardened", type=Path, help="a folder of cards and their images; see docs/development.md")
+    parser.add_argument("--published", type=Path, help="a folder of cards with published answers; likewise")
+    parser.add_argument("--refine", type=int, default=0, help="for the published suite")
     arguments = parser.parse_args()
 
     paths = list(Search().walk(os.path.abspath(arguments.photos))) if os.path.isdir(arguments.photos) else []
@@ -44,6 +47,8 @@ def main() -> None:
         parser.error("the mnist and rho suites need --mnist")
     if {"hardened", "autoattack"} & set(arguments.suites) and not arguments.hardened:
         parser.error("the hardened and autoattack suites need --hardened")
+    if {"published", "beside_published"} & set(arguments.suites) and not (arguments.published and arguments.mnist):
+        parser.error("the published suites need --published and --mnist")
     count = min(arguments.count or len(paths), len(paths))
     arguments.paths = [paths[index * len(paths) // count] for index in range(count)]
 

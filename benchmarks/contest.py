@@ -4,8 +4,7 @@ import copy
 import tempfile
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,7 @@ from torch import Tensor, nn
 
 import deepfool_cli
 from deepfool_cli.errors import ImageError
-from deepfool_cli.images.decode import read, to_pillow
-from deepfool_cli.report import evidence
+from deepfool_cli.images.decode import read
 from deepfool_cli.results import StoredRun
 from deepfool_cli.run.inputs import from_arguments
 from deepfool_cli.run.job import Job
@@ -24,7 +22,6 @@ from deepfool_cli.run.verify import Verifier
 from deepfool_cli.settings import Settings
 
 from . import peers
-from .tally import model_passes
 
 
 @dataclass(frozen=True)
@@ -115,25 +112,10 @@ class Contest:
         holds = held / count if settings.on_grid and verified else None
         return Score(f"deepfool {_flags(options)}", count / job.summary.seconds, gradients, torch.tensor(norms), holds)
 
-    def evaluate(self, norm: str, radius: float, labels: Tensor) -> tuple[int, float, float]:
-        """How many images stand, the seconds, and the forward passes an image. From files, without start-up."""
-        job = Job(Request(Settings.for_evaluation(norm, (radius,)), self.model, self.weights), self.device)
-        job.keeps_images = False
-        with tempfile.TemporaryDirectory() as folder, model_passes() as (passes, _):
-            paths = list(self.paths) or [f"{folder}/{number}.png" for number in range(len(self.crops))]
-            for path, crop in zip(paths, () if self.paths else self.crops, strict=False):
-                to_pillow(crop.permute(1, 2, 0).numpy()).save(path)
-            Path(folder, "labels.csv").write_text(
-                "".join(f"{p},{k}\n" for p, k in zip(paths, labels.tolist(), strict=True))
-            )
-            job.request = replace(job.request, labels=f"{folder}/labels.csv")
-            job.run(from_arguments(paths, f"{folder}/out"), False, f"{folder}/out", Silent())
-            run = StoredRun.read(f"{folder}/out")
-        assert not evidence.objections(run), evidence.objections(run)
-        return sum(evidence.standing(run, radius)), job.summary.seconds, passes.total / len(paths)
-
     def bounded_peer(self, peer: peers.Peer, labels: Tensor, batch_size: int) -> tuple[int, float, float]:
-        """The same for a peer that keeps within the radius. It gets only the images that the model has right."""
+        """How many images a peer leaves robust, the seconds, and the forward passes an image. It gets only the images
+        that the model has right, and frozen weights."""
+        self.plain.requires_grad_(False)
         right, passes = self.classes == labels, []
         images, labels = (self.crops[right] / 255).to(self.device), labels[right].to(self.device)
         with self.plain.register_forward_hook(lambda module, inputs, logits: passes.append(len(logits))):

@@ -69,6 +69,18 @@ def autoattack(model: nn.Module, images: Tensor, labels: Tensor, norm: str, radi
     return attack.run_standard_evaluation(images, labels, batch_size=len(images))[0]
 
 
+def minimum_margin(model: nn.Module, images: Tensor, labels: Tensor, norm: str, radius: float) -> Tensor:
+    """The recipe of arXiv 2206.07314: 20 steps of APGD on the plain margin, for each of three classes."""
+    from pyautoattack.autopgd_base import APGDAttack_targeted
+
+    class OnTheMargin(APGDAttack_targeted):
+        def dlr_loss_targeted(self, logits: Tensor, labels: Tensor) -> Tensor:
+            return (logits.gather(1, self.y_target[:, None]) - logits.gather(1, labels[:, None]))[:, 0]
+
+    attack = OnTheMargin(model, n_iter=20, norm=f"L{norm}", eps=radius, n_target_classes=3, device=images.device)
+    return attack.perturb(images, labels)
+
+
 def apgd(model: nn.Module, images: Tensor, labels: Tensor, norm: str, radius: float) -> Tensor:
     return _adv_lib().apgd(model, images, labels, eps=radius, norm=float(norm), n_iter=100, loss_function="ce")
 

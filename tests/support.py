@@ -58,6 +58,59 @@ class Wrapped(nn.Module):
         return self.after(self.model(self.before(x)))
 
 
+def with_backward(change):
+    """The identity, with a gradient of its own."""
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return change(gradient)
+
+    return Function.apply
+
+
+def through_numpy(x):
+    return torch.from_numpy(x.detach().numpy().copy())
+
+
+def linear(classes=5, seed=0, side=16):
+    """An affine model whose boundaries pass near mid-grey."""
+    weight = torch.randn(classes, 3 * side * side, generator=torch.Generator().manual_seed(seed))
+    return affine(weight, -weight.sum(1) / 2)
+
+
+def greys(count, seed=0, side=16):
+    """Floats on the 8-bit grid, far from 0 and 1, so that nothing is clipped."""
+    return (96 + batch(count, seed, side) // 4) / 255
+
+
+def exact_distances(model, x, dual):
+    """For an affine model."""
+    weight = torch.autograd.functional.jacobian(lambda image: model(image[None])[0], x[0]).flatten(1)
+    logits = model(x).detach()
+    slopes = torch.cdist(weight[logits.argmax(1)].double(), weight.double(), dual, "donot_use_mm_for_euclid_dist")
+    return ((logits.amax(1, keepdim=True) - logits) / slopes).nan_to_num(9).amin(1)
+
+
+def pgd_breaks(model, x, labels, norm, radius, steps=40):
+    """Foolbox's PGD, with a random start."""
+    import foolbox
+
+    attack = {"l2": foolbox.attacks.L2PGD, "linf": foolbox.attacks.LinfPGD}[norm](rel_stepsize=2.5 / steps, steps=steps)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return attack(foolbox.PyTorchModel(model.eval(), (0, 1), "cpu"), x, labels, epsilons=radius)[2]
+
+
+def digits(data, count=None):
+    arrays = np.load(data / "mnist/mnist_test.npz")
+    return torch.from_numpy(arrays["images"][:count, None]) / 255, torch.from_numpy(arrays["labels"][:count]).long()
+
+
 def affine(weight, bias):
     layer = nn.Linear(weight.shape[1], len(weight))
     layer.weight.data, layer.bias.data = weight, bias
@@ -94,10 +147,10 @@ def deepfool(*arguments, code=0, **options):
     return done
 
 
-def srun(rank, tasks, *arguments, code=0):
+def srun(rank, tasks, *arguments, code=0, command=DEEPFOOL):
     """As Slurm starts a task: its variables name the very process."""
     variables = environment(SLURM_PROCID=str(rank), SLURM_STEP_NUM_TASKS=str(tasks), SLURM_LOCALID=str(rank))
-    command = ["bash", "-c", 'SLURM_TASK_PID=$$ exec "$@"', "srun", *DEEPFOOL, *map(str, arguments)]
+    command = ["bash", "-c", 'SLURM_TASK_PID=$$ exec "$@"', "srun", *command, *map(str, arguments)]
     done = subprocess.run(command, env=variables, input="", text=True, capture_output=True, timeout=300)
     assert done.returncode == code, done.stderr
     return done

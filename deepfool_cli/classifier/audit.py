@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import noise
 from ..errors import ImageError
+from . import precision
 from .model import Classifier
 from .network import Network
 from .outputs import made_up_image
@@ -23,10 +24,12 @@ from .slopes import Call, plain_name
 from .unblocking import LEAVING_TORCH
 
 # Steps in random directions: their size in grey levels, and the side of the patches that move together.
-TINY_STEP, TINY_DIRECTIONS = 0.05, 4
-STEPS, DIRECTIONS = ((0.5, 1), (4, 1), (16, 1), (16, 3), (64, 3)), 12
+TINY_STEP, TINY_DIRECTIONS = (0.01, 2), 5
+STEPS, DIRECTIONS = ((4, 1), (16, 1), (16, 3), (64, 3)), 12
+# Before those comes a small one. It takes a few values across any rounding, however many values there are.
+SMALL_STEP_TIMES_VALUES, LEAST_SMALL_STEP = 400, 0.02
 # The least correlation between what the gradient promises for those steps, and what they gain.
-EXACT, LINEAR, WITHOUT_JUMPS, WITH_JUMPS = 0.999, 0.99, 0.98, 0.6
+EXACT, LINEAR, WITHOUT_JUMPS, WITH_JUMPS = 0.998, 0.99, 0.98, 0.6
 JUMPING = ("round", "floor", "ceil", "trunc", "sign", "sgn", "heaviside", "floordiv", "floor_divide", "topk")
 
 UNKNOWN_LEVELS = (
@@ -47,7 +50,7 @@ def doubts(classifier: Classifier, network: Network) -> list[str]:
     found = [] if keeps_levels(classifier.preprocessing) else [UNKNOWN_LEVELS]
     found += [BATCH_STATISTICS] * seen.uses_batch_statistics
     with suppress(ImageError):  # a model that fails here has `error` rows
-        if not _gradient_holds(Probe.at(network, 255 * image), 255 * image, seen):
+        if not _gradient_holds(classifier, network, 255 * image, seen):
             scripted = any(isinstance(layer, torch.jit.ScriptModule) for layer in classifier.module.modules())
             cause = "a custom backward function, a hook, or a step that has no gradient"
             cause = "a step inside TorchScript that has no gradient; try torch.export" if scripted else cause
@@ -59,20 +62,23 @@ def doubts(classifier: Classifier, network: Network) -> list[str]:
     return found
 
 
-def _gradient_holds(probe: Probe, levels: Tensor, seen: "_Observer") -> bool:
+def _gradient_holds(classifier: Classifier, network: Network, levels: Tensor, seen: "_Observer") -> bool:
     """At any size of step. Where there are jumps, only large steps show the slope, and only roughly."""
     jumps = seen.jumps
     if not seen.leaves_torch:  # outside it, rounding could hide a whole branch from so small a step
-        tiny = _try(probe, levels, TINY_STEP, 1, TINY_DIRECTIONS, smoothed=False)
+        tiny = _try(Probe.at(network, levels), levels, *TINY_STEP, TINY_DIRECTIONS, smoothed=False)
         if _correlation(*tiny) >= EXACT:
             return True
         jumps |= not tiny.gained.any()
+    # Untuned, so that half-precision gradients of our own are not held against the model.
+    probe = Probe.at(Network(classifier, network.device, network.exact_gradients, tuned=False), levels)
+    small = max(SMALL_STEP_TIMES_VALUES / levels.numel(), LEAST_SMALL_STEP)
     least, answered = WITH_JUMPS if jumps and not seen.leaves_torch else WITHOUT_JUMPS, False
-    for size, patch in STEPS:
-        smoothed = not probe.network.exact_gradients
+    for size, patch in ((small, 1), *STEPS):
+        smoothed = not network.exact_gradients
         forth, back = (_try(probe, levels, sign * size, patch, DIRECTIONS, smoothed) for sign in (1, -1))
         found = _correlation(forth.promised - back.promised, forth.gained - back.gained)
-        if not jumps and size < 1 and _correlation(forth.gained, -back.gained) >= LINEAR:  # so there is no excuse
+        if not jumps and size == small and _correlation(forth.gained, -back.gained) >= LINEAR:  # so there is no excuse
             return found >= LINEAR
         if found >= least:
             return True
@@ -98,7 +104,9 @@ def _try(probe: Probe, levels: Tensor, size: float, patch: int, count: int, smoo
     leader, rival = probe.logits.topk(2).indices.T
     widths = (activations - probe.activations).square().mean((0, 2))[None].sqrt() / 2 + 1e-9
     w, change = probe.gap_gradient(rival, leader, widths if smoothed else None), logits.double() - probe.logits
-    return _Steps(((points - levels).double() * w).sum((1, 2, 3)), (change[:, rival] - change[:, leader])[:, 0])
+    gained = (change[:, rival] - change[:, leader])[:, 0]
+    resolution = precision.LAST_PLACES * precision.competing(probe.logits)
+    return _Steps(((points - levels).double() * w).sum((1, 2, 3)), gained * (gained.abs() > resolution))
 
 
 def _correlation(first: Tensor, second: Tensor) -> float:

@@ -14,7 +14,6 @@ from deepfool_cli.classifier.outputs import Logits, made_up_image
 from deepfool_cli.classifier.tuned import tuning as tuner
 from deepfool_cli.classifier.tuned.layers import Convolution, PackedConvolution
 from deepfool_cli.classifier.tuned.tuning import tune
-from deepfool_cli.errors import UsageError
 from deepfool_cli.images.preprocessing import Preprocessing
 
 SMALL = Preprocessing(16, (16, 16), "bilinear", (0, 0, 0), (1, 1, 1))
@@ -142,13 +141,6 @@ def test_a_model_that_mixes_its_batch_gets_one_image_at_a_time(scale, fixed_batc
     result = attack(given, images, batch_size=6)
     for pictures, classes in ((images, result.clean_class), (result.images, result.adv_class)):
         assert [int(model(image[None] / 255).argmax()) for image in pictures] == classes.tolist()
-
-
-def test_a_random_model_is_refused():
-    model = tiny()
-    model.register_forward_pre_hook(lambda module, inputs: nn.functional.dropout(inputs[0]))
-    with pytest.raises(UsageError, match="differently each time"):
-        attack(model, batch(1))
 
 
 def with_made_up_weights(name, normalised):

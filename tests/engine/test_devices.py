@@ -19,8 +19,9 @@ from deepfool_cli.classifier.network import Network
 from deepfool_cli.engine import lanes, loop
 from deepfool_cli.engine.files.source import Source
 from deepfool_cli.engine.verdict import Judge
+from deepfool_cli.evaluation import plan
 from deepfool_cli.images.decode import Picture
-from deepfool_cli.settings import Settings
+from deepfool_cli.settings import Radius, Settings
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 
@@ -107,7 +108,7 @@ def test_the_stand_in_refuses_to_mix_devices():
         Settings(size="model", norm="inf", margin=0.1),
         Settings(method="paper", format="jpeg"),
         Settings(method="fgsm", target=2),
-        Settings.for_evaluation("2", (0.01,)),
+        plan([Radius("2", 0.01)])["l2"],
     ],
     ids=lambda settings: settings.method,
 )

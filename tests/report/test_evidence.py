@@ -5,11 +5,15 @@ import json
 import pytest
 from support import TINY_CARD, deepfool, rows, write_pictures
 
-from deepfool_cli.report.evidence import suspicion
+from deepfool_cli.report.evidence import objections, standing, suspicion, unknown_at, unlike
+from deepfool_cli.results import SEARCH_VERSION, StoredRun, make_row
+from deepfool_cli.settings import Settings
 
 
 def gate(*folders, radius=0.001, under=0.5, code=3):
-    done = deepfool("report", *folders, "--radius", radius, "--fail-under", under, "--json", code=code)
+    done = deepfool(
+        "report", *folders, "--radius", radius, "--fail-under", under, "--json", "--allow-unlabelled", code=code
+    )
     return json.loads(done.stdout)["runs"][0], done.stderr
 
 
@@ -77,6 +81,71 @@ def test_a_small_file_is_measured_in_its_own_pixels(size, attack, tmp_path, out)
     for row in found:
         assert row["distance"] == pytest.approx(row["l2"] if size == "original" else row["l2_model"] / 4, rel=1e-5)
     assert accuracy(gate(out, radius=max(row["distance"] for row in found))[0]) == 0
+
+
+def made_up(counts, steps=None, version=SEARCH_VERSION, **settings):
+    """A run with so many rows of each status, distance and mark."""
+    found = [
+        make_row(status=status, distance=size, gradient_check=mark, searched=0.5 if status == "not_fooled" else None)
+        for (status, size, mark), count in counts.items()
+        for _ in range(count)
+    ]
+    manifest = {"search_version": version, "doubts": [], "model": {"preprocessing": steps or {}}}
+    return StoredRun("run", manifest, Settings(**settings), found)
+
+
+@pytest.mark.parametrize(("marked", "objects"), [(50, True), (6, True), (5, False)])
+def test_marks_are_weighed_against_the_survivors_alone(marked, objects):
+    broken = {("fooled", 0.1, None): 1900}
+    evaluated = broken | {("not_fooled", None, "misled"): marked, ("not_fooled", None, None): 100 - marked}
+    run = made_up(evaluated, method="evaluate", radii=(0.5,))
+    assert bool(objections(run)) == objects and sum(standing(run, 0.5)) == 100 - marked
+    attacked = made_up(broken | {("fooled", 1.0, "misled"): marked, ("fooled", 1.0, None): 100 - marked})
+    assert bool(unknown_at(attacked, 0.5)) == objects and not unknown_at(attacked, 0.05)
+
+
+def test_a_radius_that_is_typed_with_fewer_digits_is_the_one_that_was_measured():
+    run = made_up({("fooled", 0.4999999, None): 1, ("not_fooled", None, None): 1}, method="evaluate", radii=(0.5,))
+    assert standing(run, 0.499997) == standing(run, 0.500003) == [False, True]
+
+
+def test_unreadable_inputs_alone_give_no_figure():
+    assert "none of its inputs" in objections(made_up({("error", None, None): 3}))[0]
+
+
+@pytest.mark.parametrize(
+    "other", [{"max_iter": 5}, {"overshoot": 0.5}, {"candidates": 3}, {"steps": {"crop": [8, 8]}}, {"version": 1}]
+)
+def test_all_that_moves_a_figure_makes_runs_unlike(other):
+    assert len(unlike(made_up({}), made_up({}, **other))) == 1
+    assert not unlike(made_up({}), made_up({}, {"mean": [0.5]}))
+
+
+def test_an_attack_on_wrong_gradients_passes_no_gate(attack, twenty, tmp_path, out):
+    code = "from support import *\nnet = lambda: Wrapped(tiny(), with_backward(lambda w: w.flip(3)))"
+    (tmp_path / "wrong.py").write_text(code)
+    (tmp_path / "c.toml").write_text(TINY_CARD.replace("support:tiny", "wrong.py:net"))
+    attack(twenty, model=tmp_path / "c.toml")
+    assert "gradients cannot be trusted" in gate(out, under=0)[1]
+
+
+def test_rows_from_an_older_search_pass_no_gate_until_they_are_overwritten(attack, twenty, out):
+    attack(twenty / "00.png")
+    manifest = json.loads((out / "run.json").read_text())
+    del manifest["search_version"], manifest["doubts"]
+    (out / "run.json").write_text(json.dumps(manifest))
+    attack(twenty)
+    run, said = gate(out)
+    assert accuracy(run) == 1 and "older, weaker search" in said
+    attack(twenty, overwrite=True)
+    gate(out, code=0)
+
+
+def test_two_methods_on_one_model_are_a_comparison_of_attacks(attack, twenty, tmp_path):
+    runs = [attack(twenty, output=tmp_path / method, method=method) for method in ("fast", "fgsm")]
+    radius = sorted(row["distance"] for row in runs[0])[10]
+    said = deepfool("report", "fast", "fgsm", "--radius", radius, cwd=tmp_path).stdout
+    assert "the attack in fast is stronger than that in fgsm" in said and "more robust" not in said
 
 
 def test_chance_and_one_answer_are_suspect_but_a_sound_model_is_not():

@@ -24,11 +24,12 @@ SETTINGS = {"model": "resnet18", "method": "fast", "candidates": 10, "overshoot"
 SETTINGS |= {"norm": "2", "target": None, "size": "original", "format": "png", "quality": 90}
 
 
-def stored(folder, table=TABLE, version=1, **settings):
+def stored(folder, table=TABLE, version=1, search_version=None, **settings):
     folder.mkdir()
     (folder / "results.csv").write_text(table)
     model = {"name": "net", "class_names": ["ant", "bee", "cat", "dog"]}
     manifest = {"format_version": version, "settings": SETTINGS | settings, "model": model}
+    manifest |= {"search_version": search_version} if search_version else {}
     (folder / "run.json").write_text(json.dumps(manifest))
     return folder
 
@@ -82,7 +83,7 @@ def test_the_table_prints_in_any_locale(out):
 
 
 def test_fail_under_gates_on_robust_accuracy(out):
-    gate = ("report", stored(out), "-q", "--fail-under")
+    gate = ("report", stored(out, search_version=2), "-q", "--fail-under")
     assert deepfool(*gate, 0.16, "--radius", 0.5).stderr == ""
     assert "16.7%" in deepfool(*gate, 0.17, "--radius", 0.5, code=3).stderr
     assert "--radius" in deepfool(*gate, 0.4, code=2).stderr
@@ -133,14 +134,21 @@ def test_the_answer_comes_first_and_says_which_run_is_tougher(tmp_path):
     assert "tough is more robust than weak by 40.0 points, which is beyond chance (paired test, p = 0.021)" in answer[2]
 
 
+def test_a_tie_is_no_evidence_and_does_not_stand_for_the_other_radii(tmp_path):
+    stored(tmp_path / "one", sizes_table([0.3] * 10 + [0.7] * 10))
+    stored(tmp_path / "two", sizes_table([0.3] * 10 + [2.0] * 10))
+    assert "two is more robust than one by 50.0 points" in deepfool("report", "one", "two", cwd=tmp_path).stdout
+    assert "does not show that" in deepfool("report", "one", "two", "--radius", 0.5, cwd=tmp_path).stdout
+
+
 def test_with_no_labels_it_is_not_called_accuracy_and_the_grid_points_to_evaluate(out):
     text = deepfool("report", stored(out, sizes_table([0.5 / 255], label=""), norm="inf")).stdout
     assert "accuracy" not in text and "L∞ 0.5/255" in text and "deepfool evaluate" in text.replace("\n", " ")
 
 
 def test_the_baseline_gates_on_shared_inputs_wherever_they_lie(tmp_path):
-    before = stored(tmp_path / "before", sizes_table([0.9] * 10))
-    now = stored(tmp_path / "now", sizes_table([0.9] * 8 + [0.1] * 2, "/moved"))
+    before = stored(tmp_path / "before", sizes_table([0.9] * 10), search_version=2)
+    now = stored(tmp_path / "now", sizes_table([0.9] * 8 + [0.1] * 2, "/moved"), search_version=2)
     gate = ("report", now, "-q", "--radius", 0.5, "--baseline")
     assert "fell from 100.0% to 80.0%" in deepfool(*gate, before, "--max-drop", 0.19, code=3).stderr
     deepfool(*gate, before, "--max-drop", 0.2)

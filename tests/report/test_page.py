@@ -3,14 +3,23 @@
 import base64
 import io
 import itertools
+import json
 import shutil
 import time
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 from support import TINY_CARD, deepfool, picture, rows, write_pictures
+
+from deepfool_cli.evaluation import of_files, plan
+from deepfool_cli.report.gallery import gallery
+from deepfool_cli.run.inputs import from_arguments
+from deepfool_cli.run.job import Job
+from deepfool_cli.run.manifest import Request
+from deepfool_cli.settings import Radius
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;'\"<!--<script>"
 
@@ -154,3 +163,24 @@ def test_a_phone_shows_the_answer_and_the_chart_at_once_in_either_colour_scheme(
     page.emulate_media(color_scheme="dark")
     assert np.asarray(Image.open(io.BytesIO(page.screenshot())).convert("L")).mean() < 64
     assert page.evaluate("[percent(0.99946), percent(0.99996)]") == ["99.9%", ">99.9%"]
+
+
+def test_an_evaluation_shows_what_was_measured_at_each_radius(browse, card, tmp_path):
+    folder = write_pictures(tmp_path / "in", [f"{n}.png" for n in range(12)], size=(10, 10))
+    options = ("-m", card, "--radius", "l2:0.3", "--radius", "l2:0.6", "--json", "--html", tmp_path / "page.html")
+    (run,) = json.loads(deepfool("evaluate", folder, *options).stdout)["runs"]
+    page = browse(tmp_path / "page.html")
+    assert page.locator(".card img").count() == 12 + 2 * run["counts"]["fooled"]
+    assert page.locator(".plot .points").count() == page.locator(".plot path:not(.grid)").count() == 1
+    assert 0 < run["robust_accuracy"][1]["robust"] < run["robust_accuracy"][0]["robust"] < 12
+    for at in run["robust_accuracy"]:
+        for fate in ("broken", "robust"):
+            page.select_option("#status", f"{fate} at L2 {at['radius']}")
+            assert page.locator(".card").count() == at[fate]
+
+
+def test_a_page_with_no_output_folder_keeps_only_the_examples_that_it_shows(card, inputs):
+    job = Job(Request(plan([Radius("2", 9)])["l2"], str(card)), "cpu")
+    run = of_files(job, list(from_arguments([str(inputs)], None)), None, Mock(), pictured=2)
+    assert len(run.rows) == 4 and len(run.files) == 2 and all(run.files.values())
+    assert sum(len(cells) > 11 for _, (cells,) in gallery([run])["images"]) == 2

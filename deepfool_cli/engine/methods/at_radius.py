@@ -136,6 +136,8 @@ class AtRadius(Stage[Search]):
             progress = descent.steps / (descent.length - 1).clamp_min(3)
             tau = widths(batch.clean, probe, _between(look_ahead, LAST_LOOK_AHEAD, progress))
             w[rows] = gap_gradient(probe[rows], descent.rival[rows], batch.clean.top_class[rows], tau[rows])
+            # One class may be flat against the image's own in a sound model, but not the one that has fooled it.
+            w = torch.where(per_image(descent.rival == batch.best.top_class), w, w.nan_to_num(0))
             outside = (1 - (descent.steps + 1) / (INSIDE_AFTER * descent.length)).nan_to_num(0).relu() * moving
             radius = radius * (1 + overreach * outside)
             heading = self.norm.heading(own_pixels.gradient(batch.clean, w), r, room)

@@ -43,6 +43,7 @@ class Outcome:
 def outcomes(batch: Batch, settings: Settings) -> list[Outcome]:
     norm, clean, best = NORMS[settings.norm], batch.clean, batch.best.point
     x, change = clean.x.flatten(1).double(), (best.seen - clean.x).flatten(1).double()
+    has_own_file = clean.resized | settings.on_grid
     always = _by_image(
         clean_class=clean.top_class,
         clean_prob=clean.probability,
@@ -57,8 +58,8 @@ def outcomes(batch: Batch, settings: Settings) -> list[Outcome]:
         misled=batch.gains.mislead,
     )
     once_fooled = _by_image(
-        l2=(best.l2.double() if settings.on_grid else change.norm(dim=1)) / 255,
-        linf=(best.linf.double() if settings.on_grid else change.abs().amax(1)) / 255,
+        l2=best.l2.double().where(has_own_file, change.norm(dim=1)) / 255,
+        linf=best.linf.double().where(has_own_file, change.abs().amax(1)) / 255,
         l2_model=change.norm(dim=1) / 255,
         linf_model=change.abs().amax(1) / 255,
         rho=norm.of(change) / norm.of(x),

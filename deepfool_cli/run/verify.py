@@ -83,7 +83,7 @@ class Verifier:
                 continue
             if not math.isclose(size, row[column], rel_tol=1e-3, abs_tol=1e-5):
                 raise ImageError(
-                    f"its {column} from its source is {size:.4g}, not {row[column]:.4g}, so one of them has changed"
+                    f"its {column} from its source is {size:.4g}, not {row[column]:.4g}, so one of the two has changed"
                 )
 
     def transfers(self, row: Row) -> bool:

@@ -167,7 +167,7 @@ def test_a_phone_shows_the_answer_and_the_chart_at_once_in_either_colour_scheme(
 
 def test_an_evaluation_shows_what_was_measured_at_each_radius(browse, card, tmp_path):
     folder = write_pictures(tmp_path / "in", [f"{n}.png" for n in range(12)], size=(10, 10))
-    options = ("-m", card, "--radius", "l2:0.3", "--radius", "l2:0.6", "--json", "--html", tmp_path / "page.html")
+    options = ("-m", card, "--radius", "l2:0.1", "--radius", "l2:0.25", "--json", "--html", tmp_path / "page.html")
     (run,) = json.loads(deepfool("evaluate", folder, *options).stdout)["runs"]
     page = browse(tmp_path / "page.html")
     assert page.locator(".card img").count() == 12 + 2 * run["counts"]["fooled"]

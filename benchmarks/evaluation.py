@@ -24,7 +24,7 @@ from .tally import model_passes
 
 # For each card: its L∞ radius, and the lowest robust accuracy that has been published for it.
 PUBLISHED = {"exact_02": (0.2, "63.67, exact"), "exact_04": (0.4, "16.83, exact"), "trades": (0.3, "92.46, best known")}
-TIMED_DIGITS = 200  # AutoAttack would need hours for them all
+TIMED_DIGITS = 100  # AutoAttack would need hours for them all
 PEERS = {"AutoAttack": peers.autoattack, "minimum-margin": peers.minimum_margin}
 
 

@@ -25,7 +25,7 @@ FIRST_STEPS, LEAST_STEPS, MOST_STEPS = 6, 2, 48
 GROWTH = 2  # a descent has this many times the steps that its class has had so far
 # A class gets another descent while (shortfall + LEAST_SHORTFALL) * steps ** PATIENCE is under WORTH.
 LEAST_SHORTFALL, PATIENCE, WORTH = 0.01, 0.75, 2.5
-MOST_GRADIENTS = 400
+MOST_GRADIENTS = 400  # of an image, after which no descent begins
 CLOSE = 1.0  # the shortfall within which `--refine` goes on
 LAST_STRIDE, LAST_LOOK_AHEAD = 0.1, 0.03
 INSIDE_AFTER = 0.7  # of a descent that begins beyond the radius

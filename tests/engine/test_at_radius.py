@@ -115,7 +115,7 @@ def test_a_survivor_gets_many_gradients_and_refine_buys_more_for_the_close_ones(
     plain, refined = (run_of(classifier, x, labels, radii, refine).rows for refine in (0, 25))
     survivors = [(a["gradients"], b["gradients"]) for a, b in zip(plain, refined, strict=True) if b["searched"]]
     extra = {more - fewer for fewer, more in survivors}
-    assert min(fewer for fewer, _ in survivors) >= 15 and extra == {0, 25}
+    assert min(fewer for fewer, _ in survivors) >= 15 and (min(extra), max(extra)) == (0, 25)
 
 
 def test_an_images_result_does_not_depend_on_its_company():

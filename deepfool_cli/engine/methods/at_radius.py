@@ -26,7 +26,7 @@ GROWTH = 2  # a descent has this many times the steps that its class has had so 
 # A class gets another descent while (shortfall + LEAST_SHORTFALL) * steps ** PATIENCE is under WORTH.
 LEAST_SHORTFALL, PATIENCE, WORTH = 0.01, 0.75, 2.5
 MOST_GRADIENTS = 400  # of an image, after which no descent begins
-CLOSE = 1.0  # the shortfall within which `--refine` goes on
+CLOSE = 0.07  # the shortfall within which an image gets all of `--refine`; at twice that, it gets a quarter
 LAST_STRIDE, LAST_LOOK_AHEAD = 0.1, 0.03
 INSIDE_AFTER = 0.7  # of a descent that begins beyond the radius
 ROUNDING = (2e-6, 6e-5)  # kept clear of the radius, as a share and in levels, so that float32 cannot pass it
@@ -115,7 +115,8 @@ class AtRadius(Stage[Search]):
         if not is_over.any():
             return state.radius == 0
         shortfalls = _shortfalls(batch, state)
-        refines = (state.refined < self.settings.refine) & (shortfalls.amin(1) < CLOSE)
+        share = (CLOSE / shortfalls.amin(1)).clamp_max(1) ** 2
+        refines = state.refined < (share * self.settings.refine).floor()
         return (state.radius == 0) | (is_over & ~_next_rival(state, shortfalls)[1] & ~refines)
 
     def step(self, batch: Batch, state: Search, probe: Probe) -> tuple[Step, Search]:
@@ -190,7 +191,9 @@ def _shortfalls(batch: Batch, state: Search) -> Tensor:
 def _next_rival(state: Search, shortfalls: Tensor) -> tuple[Tensor, Tensor]:
     """The most promising class, and whether it is worth a descent."""
     scouted = state.visits > 0
-    costs = (shortfalls + LEAST_SHORTFALL) * state.spent.clamp_min(LEAST_STEPS) ** PATIENCE
+    # Among a thousand classes, dozens are about as far. The more that are nearer, the less a class is worth.
+    crowding = ((1 + shortfalls.argsort(dim=1, stable=True).argsort(1)) / SCOUTED).clamp_min(1)
+    costs = crowding * (shortfalls + LEAST_SHORTFALL) * state.spent.clamp_min(LEAST_STEPS) ** PATIENCE
     must_scout = scouted.sum(1) < min(SCOUTED, scouted.shape[1] - 1)
     least, rival = costs.masked_fill(must_scout[:, None] & scouted, torch.inf).min(1)
     return rival, must_scout | ((least < WORTH) & (state.spent.sum(1) < MOST_GRADIENTS))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from deepfool_cli.images.find import Search
+from deepfool_cli.data.find import Search
 from deepfool_cli.machine import cores
 
 from . import attacks, evaluation, hardened, overheads, process, stand_in

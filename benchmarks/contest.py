@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 import deepfool_cli
+from deepfool_cli.data.decode import read
 from deepfool_cli.errors import ImageError
-from deepfool_cli.images.decode import read
 from deepfool_cli.results import StoredRun
 from deepfool_cli.run.inputs import from_arguments
 from deepfool_cli.run.job import Job

@@ -9,8 +9,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from deepfool_cli.classifier.network import Network, Pass
 from deepfool_cli.engine.lanes import GPU_LANES, Lanes
+from deepfool_cli.network.passes import Network, Pass
 
 from .contest import Contest
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from deepfool_cli.classifier.network import Network
+from deepfool_cli.network.passes import Network
 
 
 class Tally:

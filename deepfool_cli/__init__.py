@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api import Evaluation, Result, attack, evaluate, load_model
-    from .classifier.model import Classifier
+    from .models.classifier import Classifier
 
 __version__ = "0.1.0"
 __all__ = ["Classifier", "Evaluation", "Result", "attack", "evaluate", "load_model"]

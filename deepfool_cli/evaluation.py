@@ -21,9 +21,9 @@ from .settings import EVALUATE, NORM_PREFIXES, Radius, Settings
 if TYPE_CHECKING:
     import torch
 
-    from .classifier.model import Classifier
     from .engine.files.source import Source
     from .engine.outcome import Outcome
+    from .models.classifier import Classifier
 
 CANDIDATES = 20  # for the way to the boundary; the search at a radius tries every class
 WAIT_SECONDS = 30  # for another process's first sign of life
@@ -67,7 +67,7 @@ def of_sources(
 ) -> StoredRun:
     """For images in memory, each tagged with its place. They are read as the work goes on, and only `keep` holds on
     to any. A model that can have no figure is refused before the work starts."""
-    from .engine.attack import Attack
+    from .engine.attacker import Attack
 
     def refuse(doubts: list[str]) -> None:
         if doubts:

@@ -1,11 +1,16 @@
 """Small models, made-up pictures, and ways to run the real command."""
 
 import csv
+import logging
 import os
 import subprocess
 import sys
+import tempfile
 import time
+import warnings
+from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -139,7 +144,49 @@ def environment(**extra):
     return kept | {"PYTHONPATH": str(ROOT / "tests"), "PATH": f"{Path(sys.executable).parent}:{kept['PATH']}"} | extra
 
 
-def deepfool(*arguments, code=0, **options):
+def deepfool(*arguments, code=0, input=None, text=True, cwd=".", env=None):
+    """The command in this process, which spares the import of torch. Its standard streams are real files."""
+    from deepfool_cli import cli
+
+    input = input.encode() if isinstance(input, str) else input or b""
+    with _standard_streams(input) as (stdout, stderr), _restoring_the_log(), warnings.catch_warnings():
+        with chdir(cwd), patch.dict(os.environ, env or environment(), clear=True):
+            returned = cli.run(list(map(str, arguments)))
+        sys.stdout.flush()
+        sys.stderr.flush()
+        said = [os.pread(file.fileno(), 1 << 26, 0) for file in (stdout, stderr)]
+    done = subprocess.CompletedProcess(arguments, returned, *(part.decode() if text else part for part in said))
+    assert done.returncode == code, done.stderr
+    return done
+
+
+@contextmanager
+def _standard_streams(input):
+    with ExitStack() as stack:
+        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)]
+        os.pwrite(files[0].fileno(), input, 0)
+        for descriptor, (name, file) in enumerate(zip(("stdin", "stdout", "stderr"), files, strict=True)):
+            saved = os.dup(descriptor)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, descriptor)
+            os.dup2(file.fileno(), descriptor)
+            stream = stack.enter_context(open(descriptor, "w" if descriptor else "r", closefd=False))
+            stack.enter_context(patch.object(sys, name, stream))
+        yield files[1:]
+
+
+@contextmanager
+def _restoring_the_log():
+    log = logging.getLogger("deepfool_cli")
+    with patch.multiple(log, handlers=[], propagate=True):
+        try:
+            yield
+        finally:
+            log.setLevel(logging.NOTSET)
+
+
+def process(*arguments, code=0, **options):
+    """The command in a process of its own."""
     options = {"env": environment(), "text": True, "capture_output": True, "timeout": 900} | options
     done = subprocess.run([*DEEPFOOL, *map(str, arguments)], **options)
     assert done.returncode == code, done.stderr

@@ -131,7 +131,7 @@ def test_float_labels_are_whole_numbers_or_refused():
 
 PRECISION = """
 import contextlib
-from deepfool_cli.classifier import device as devices
+from deepfool_cli.network import devices
 from support import *
 from deepfool_cli import attack
 
@@ -186,7 +186,7 @@ def test_the_result_has_every_column_that_is_not_about_files(attack, inputs, car
 
 
 def test_a_training_loop_is_not_tuned_for_and_its_weights_are_followed(monkeypatch):
-    monkeypatch.setattr("deepfool_cli.classifier.network.tune", None)
+    monkeypatch.setattr("deepfool_cli.network.passes.tune", None)
     model = tiny().train()
     for _ in range(3):
         model[0].weight.data.neg_().add_(0.02)

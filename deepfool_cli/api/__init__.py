@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..classifier.card import describe
-from ..classifier.load import load
-from ..classifier.model import Classifier
-from ..engine.attack import Attack
+from ..engine.attacker import Attack
 from ..engine.outcome import Outcome
 from ..errors import UsageError
+from ..models.card import describe
+from ..models.classifier import Classifier
+from ..models.load import load
 from ..settings import Format, Method, Settings, Size
 from .arguments import Classes, Images, as_batch, class_indices, one_each
 from .preparation import Model, prepared

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, fx, nn
 
-from ..classifier.custom import Exported
-from ..classifier.model import Classifier
-from ..classifier.outputs import Logits
+from ..data.decode import Picture, check_limits, decode
+from ..data.layout import channel_axis, channels_last, check_values, whole_if_possible
+from ..data.preprocessing import Preprocessing
 from ..errors import UsageError
-from ..images.decode import Picture, check_limits, decode
-from ..images.layout import channel_axis, channels_last, check_values, whole_if_possible
-from ..images.preprocessing import Preprocessing
+from ..models.classifier import Classifier
+from ..models.logits import Logits
+from ..models.own_models import Exported
 
 Images = Tensor | NDArray[Any] | Image.Image | Sequence[Image.Image]
 Classes = Sequence[int | str] | Tensor | NDArray[Any]

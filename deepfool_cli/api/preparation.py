@@ -9,12 +9,12 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from ..classifier.device import choose_device
-from ..classifier.model import Classifier
+from ..data.decode import Picture
 from ..engine.files.source import Source
 from ..engine.lanes import SMALL_INPUT_VALUES
 from ..errors import UsageError
-from ..images.decode import Picture
+from ..models.classifier import Classifier
+from ..network.devices import choose_device
 from ..settings import Settings
 from .arguments import as_module, as_pictures, borrowed, plain_classifier
 

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..data.layout import channel_axis
 from ..engine.outcome import Outcome
-from ..images.layout import channel_axis
 from ..settings import Settings, Status
 
 

@@ -11,12 +11,12 @@ import click
 from .. import __version__
 from ..errors import AdviceError, DeepFoolError
 from ..run import signals
-from .attack import attack
-from .evaluate import evaluate
-from .models import models
-from .report import report
+from .attack_command import attack
+from .evaluate_command import evaluate
+from .models_command import models
+from .report_command import report
 from .streams import fill_closed_streams, one_line
-from .verify import verify
+from .verify_command import verify
 
 # The first three would put all our threads on one core, and the others would make float32 verdicts inexact.
 HARMFUL_VARIABLES = (
@@ -48,7 +48,7 @@ def main() -> NoReturn:
     for name in HARMFUL_VARIABLES:
         os.environ.pop(name, None)
     try:
-        code = _run()
+        code = run(sys.argv[1:])
     except BaseException:
         if not signals.received:  # after a signal, a library may have turned our exception into its own
             sys.excepthook(*sys.exc_info())
@@ -62,9 +62,10 @@ def main() -> NoReturn:
     os._exit(128 + signals.received[0] if signals.received else code)
 
 
-def _run() -> int:
+def run(arguments: list[str]) -> int:
+    """Returns the exit code."""
     try:
-        return deepfool.main(prog_name="deepfool", standalone_mode=False) or 0
+        return deepfool.main(arguments, prog_name="deepfool", standalone_mode=False) or 0
     except SystemExit as done:  # shell completion
         return done.code if isinstance(done.code, int) else 1
     except click.exceptions.NoArgsIsHelpError as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..evaluation import read_runs
-from ..report import evidence, gate, table, words
+from ..report import evidence, gates, table, words
 from ..report.matching import first_like, on_shared_inputs
 from ..report.metrics import comparisons, metrics, radii_for, shown_radii
 from ..results import StoredRun
@@ -76,14 +76,14 @@ class Reporter:
         failures: list[str] = []
         for run in runs:
             if self.gates:
-                failures += gate.lacking_evidence(run, self.allows_unlabelled)
+                failures += gates.lacking_evidence(run, self.allows_unlabelled)
             elif self.quiet and not self.as_json:
                 for why in evidence.objections(run):
                     log.warning("%s gives no robust accuracy: %s", run.title, why)
             if self.fail_under is not None and radii_for(run, self.radii):
-                failures += gate.under_threshold(run, self.radii, self.fail_under)
+                failures += gates.under_threshold(run, self.radii, self.fail_under)
         if self.baselines:
-            failures += gate.below_baselines(runs, self.baselines, self.radii, self.max_drop)
+            failures += gates.below_baselines(runs, self.baselines, self.radii, self.max_drop)
         for failure in failures:
             log.error("%s", failure)
         return 3 if failures else 0

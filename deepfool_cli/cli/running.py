@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import click
 from click.core import ParameterSource
 
-from ..classifier.card import PREPROCESSING_OPTIONS, runs_code
+from ..data.find import Search
 from ..errors import UsageError, reason
-from ..images.find import Search
 from ..machine import launch
+from ..models.card import PREPROCESSING_OPTIONS, runs_code
 from ..run.inputs import Input, Shard, from_arguments, from_list, new_search
 from ..run.job import Job
 from ..run.manifest import Request

@@ -7,11 +7,11 @@ import sys
 from typing import Any
 
 from .. import datasets
+from ..data.find import extension
 from ..errors import DeepFoolError, UsageError
-from ..images.find import extension
 from ..run.job import Job
 from ..run.task import Task
-from .rows import describe
+from .progress import describe
 from .streams import Console, write_through
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def attack_one(job: Job, output: str, options: dict[str, Any], out: Console) -> 
     if figure:
         import numpy as np
 
-        from ..images.decode import read
+        from ..data.decode import read
         from ..report.panels import three_panels
 
         settings, channels = job.request.settings, preprocessing.channels

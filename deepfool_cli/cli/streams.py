@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 from typing import Any, TextIO
 
+from ..disk import write_whole
 from ..errors import DeepFoolError, WriteError, reason
-from ..files import write_whole
 
 
 class ClosedPipeError(DeepFoolError):

@@ -6,9 +6,9 @@ import re
 import threading
 from functools import lru_cache
 
+from ..data.dataset import Dataset
+from ..disk import Stamp, file_stamp
 from ..errors import ImageError, UsageError, reason
-from ..files import Stamp, file_stamp
-from .dataset import Dataset
 
 _FILE = r"(.*?\.(npz|npy|parquet|zip|tar|tar\.gz|tgz|tar\.bz2|tar\.xz))(?::([^#/]+))?"
 DATASET, MEMBER = re.compile(_FILE, re.I | re.S), re.compile(f"({_FILE})#(.+)", re.I | re.S)
@@ -47,7 +47,7 @@ def exists(path: str) -> bool:
 
 def content(path: str, unrounded: bool = False) -> bytes:
     """The bytes of an image file, or of a member. A data set is quickest to read in its own order."""
-    from ..images.decode import file_bytes
+    from ..data.decode import file_bytes
 
     if not (member := split(path)):
         return file_bytes(path)
@@ -74,14 +74,14 @@ def _open(path: str, stamp: object) -> Dataset:
         raise UsageError(f"{path}: only an .npz file has parts to choose from")
     try:
         if kind in ("npz", "npy"):
-            from .arrays import Arrays
+            from ..data.arrays import Arrays
 
             return Arrays(file, array)
         if kind == "parquet":
-            from .parquet import Parquet
+            from ..data.parquet import Parquet
 
             return Parquet(file)
-        from .archives import Tar, Zip
+        from ..data.archives import Tar, Zip
 
         return Zip(file) if kind == "zip" else Tar(file)
     except UsageError:

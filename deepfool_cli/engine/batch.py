@@ -12,7 +12,7 @@ from torch import Tensor
 from .files.canvas import Rendering
 from .files.source import Source
 from .gains import Gains
-from .rows import Rows
+from .records import Rows
 
 
 class Fault(IntEnum):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from .rows import Rows, pick
+from .records import Rows, pick
 
 ENOUGH_STEPS = 8
 

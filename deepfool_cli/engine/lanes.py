@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..classifier.network import Network
 from ..machine import cores, memory, unbind_thread
+from ..network.passes import Network
 from .worker import can_fork
 
 SMALL_INPUT_VALUES = 3 * 96 * 96

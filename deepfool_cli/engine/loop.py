@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..classifier.device import is_out_of_memory
-from ..classifier.probe import Probe
 from ..errors import ImageError, UsageError
+from ..network.devices import is_out_of_memory
+from ..network.probe import Probe
 from .batch import Batch, Cost
 from .files.render import render
 from .files.source import Source
 from .files.subset import stacked
+from .judge import Judge
 from .methods import plan
 from .methods.stage import Stage
 from .outcome import Outcome, outcomes
-from .rows import Rows
-from .verdict import Judge
+from .records import Rows
 
 log = logging.getLogger(__name__)
 

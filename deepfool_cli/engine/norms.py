@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .batch import Point
 from .files.own_pixels import Room
-from .rows import per_image
+from .records import per_image
 from .step_size import NO_CAP, StepSizer
 
 L2_STRIDE = 2  # on a sphere, a step turns r less than a step of signs does

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import NDArray
 
-from ..images import encode
-from ..images.decode import Picture
+from ..data import encode
+from ..data.decode import Picture
 from ..settings import Settings, Status
 from .batch import Batch, Fault
 from .distance import distance

@@ -12,7 +12,7 @@ from .. import noise
 from .batch import Batch
 from .files import levels
 from .files.subset import Carrier
-from .rows import per_image
+from .records import per_image
 
 NO_CAP = 255.0
 BISECTIONS = 12

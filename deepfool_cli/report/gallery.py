@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 
 from .. import datasets
-from ..images.decode import pixel_count
+from ..data.decode import pixel_count
 from ..machine import cores
 from ..results import STATUSES, Row, StoredRun, printable
 from .evidence import ATTACKED, distance, is_broken, objections, stands

@@ -9,7 +9,7 @@ from typing import Any
 from ..results import STATUSES, Row, StoredRun, model_title
 from ..settings import Radius
 from . import evidence
-from .chance import CONFIDENCE, interval, paired_p_value
+from .statistics import CONFIDENCE, interval, paired_p_value
 
 DEFAULT_RADII = {"2": (0.1, 0.25, 0.5, 1.0), "inf": (1 / 255, 2 / 255, 4 / 255, 8 / 255)}
 LISTED = 5

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import datasets
+from ..data.decode import read, read_levels, to_pillow
+from ..data.preprocessing import Preprocessing
 from ..errors import ImageError
-from ..images.decode import read, read_levels, to_pillow
-from ..images.preprocessing import Preprocessing
 from ..results import Row, StoredRun, inside
 
 LOSSLESS_SIDE = 64

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from .. import datasets
+from ..disk import write_whole
 from ..errors import ImageError, UsageError, WriteError, reason
-from ..files import write_whole
 from ..results import MANIFEST, RESULTS, Row, csv_header, is_run_folder, manifest_bytes, read_manifest, read_rows
 from .inputs import Shard, resolved
 from .ledger import Entry, Ledger, fresh_stamp
 from .locks import STATE_PREFIX, Locks
 from .manifest import differences, refuse_differences
 from .migration import migrate
-from .outputs import Outputs
+from .output_files import Outputs
 from .task import Task
 
 NAME_ERRORS = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST, errno.EINVAL, errno.EILSEQ)

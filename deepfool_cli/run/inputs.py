@@ -13,8 +13,8 @@ from typing import NamedTuple
 from unicodedata import normalize
 
 from .. import datasets
+from ..data.find import Search
 from ..errors import UsageError
-from ..images.find import Search
 from ..results import is_run_folder
 
 Input = tuple[str, str]  # the absolute path, and its place in the mirrored tree

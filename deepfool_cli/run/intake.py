@@ -9,10 +9,10 @@ from contextlib import suppress
 from functools import cached_property
 
 from .. import datasets
-from ..classifier.classes import ClassIndex
-from ..datasets.dataset import Label
+from ..data.dataset import Label
+from ..disk import Stamp
 from ..errors import ImageError, UsageError
-from ..files import Stamp
+from ..models.class_index import ClassIndex
 from ..results import read_manifest
 from ..settings import SUFFIXES, Settings
 from .folder import OutputFolder

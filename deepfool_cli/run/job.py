@@ -21,7 +21,7 @@ from .signals import uninterrupted
 from .task import Task
 
 if TYPE_CHECKING:
-    from ..images.preprocessing import Preprocessing
+    from ..data.preprocessing import Preprocessing
     from .pipeline import Finished, Pipeline
 
 log = logging.getLogger(__name__)
@@ -143,9 +143,9 @@ class Job:
         """A stream has no `count`."""
         card = self.request.card()
         with _without_garbage_collection():
-            from ..classifier.device import as_current, choose_device
-            from ..classifier.load import load
-            from ..engine.attack import Attack
+            from ..engine.attacker import Attack
+            from ..models.load import load
+            from ..network.devices import as_current, choose_device
             from .naming import with_classes_named
             from .pipeline import Pipeline
 

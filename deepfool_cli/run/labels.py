@@ -8,11 +8,11 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from .. import datasets
-from ..classifier.classes import comparable
-from ..classifier.names import read_text
-from ..datasets.dataset import Label
+from ..data.dataset import Label
+from ..data.find import has_image_extension
 from ..errors import UsageError, reason, some_of
-from ..images.find import has_image_extension
+from ..models.class_files import read_text
+from ..models.class_index import comparable
 from .inputs import folded, resolved
 
 SEPARATORS = ",;\t|"

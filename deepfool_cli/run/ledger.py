@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ..datasets.dataset import Label
-from ..files import Stamp, file_stamp
+from ..data.dataset import Label
+from ..disk import Stamp, file_stamp
 from ..results import COLUMNS, Row, csv_line, parse_line
 
 

@@ -7,14 +7,14 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .. import __version__
-from ..classifier.card import PREPROCESSING_OPTIONS, Card, classes_option, describe, located
+from ..disk import file_sha256, file_stamp
 from ..errors import UsageError
-from ..files import file_sha256, file_stamp
+from ..models.card import PREPROCESSING_OPTIONS, Card, classes_option, describe, located
 from ..results import FORMAT_VERSION, SEARCH_VERSION, settings_of
 from ..settings import Settings
 
 if TYPE_CHECKING:
-    from ..classifier.model import Classifier
+    from ..models.classifier import Classifier
 
 # These say where to find the model. Two runs may spell them differently and still mean the same one.
 MODEL_OPTIONS = ("model", "weights", "classes", *PREPROCESSING_OPTIONS)
@@ -71,8 +71,8 @@ class Request:
 
 
 def describe_model(classifier: "Classifier") -> dict[str, Any]:
-    from ..classifier.model import weights_sha256
-    from ..classifier.own_preprocessing import fingerprint_of
+    from ..models.classifier import weights_sha256
+    from ..models.own_preprocessing import fingerprint_of
 
     model = {
         "name": classifier.name,

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from .. import datasets
-from ..classifier.card import FOLDERS, INDICES
-from ..classifier.model import Classifier
-from ..datasets.dataset import Label
+from ..data.dataset import Label
 from ..errors import UsageError, some_of
+from ..models.card import FOLDERS, INDICES
+from ..models.classifier import Classifier
 from ..results import is_run_folder
 from .labels import Labels, OwnLabels
 from .manifest import Request

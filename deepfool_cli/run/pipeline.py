@@ -10,14 +10,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .. import datasets
-from ..classifier.model import Classifier
-from ..engine.attack import Attack
+from ..data.decode import pixel_count, read_levels
+from ..engine.attacker import Attack
 from ..engine.files.source import Source
 from ..engine.lanes import use_threads
 from ..engine.outcome import Outcome
 from ..errors import ImageError, UsageError
-from ..images.decode import pixel_count, read_levels
 from ..machine import cores, pixel_budget
+from ..models.classifier import Classifier
 from ..results import Row, make_row
 from .gate import Gate
 from .task import Task

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..datasets.dataset import Label
-from ..files import Stamp
+from ..data.dataset import Label
+from ..disk import Stamp
 from ..results import Row, make_row
 
 

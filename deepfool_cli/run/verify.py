@@ -15,12 +15,12 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as transforms
 
 from .. import datasets
-from ..classifier.card import PREPROCESSING_OPTIONS, describe, located, runs_code
-from ..classifier.load import load
-from ..classifier.model import Classifier
+from ..data.decode import open_image, read_levels, to_pillow
+from ..data.preprocessing import Preprocessing
 from ..errors import ImageError, UsageError, reason
-from ..images.decode import open_image, read_levels, to_pillow
-from ..images.preprocessing import Preprocessing
+from ..models.card import PREPROCESSING_OPTIONS, describe, located, runs_code
+from ..models.classifier import Classifier
+from ..models.load import load
 from ..results import Row, StoredRun, inside
 from .manifest import describe_model, model_differences
 

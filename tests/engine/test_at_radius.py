@@ -10,8 +10,8 @@ from torch import nn
 from torchvision.transforms import functional as transforms
 
 from deepfool_cli import attack, evaluate, evaluation, load_model
+from deepfool_cli.data.decode import Picture
 from deepfool_cli.engine.files.source import Source
-from deepfool_cli.images.decode import Picture
 from deepfool_cli.report import evidence
 from deepfool_cli.settings import Radius
 

@@ -9,9 +9,9 @@ from PIL import Image
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as transforms
 
+from deepfool_cli.data.decode import Picture
+from deepfool_cli.data.preprocessing import Preprocessing
 from deepfool_cli.engine.files.canvas import Canvas
-from deepfool_cli.images.decode import Picture
-from deepfool_cli.images.preprocessing import Preprocessing
 from deepfool_cli.settings import Settings
 
 

@@ -14,13 +14,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from deepfool_cli import attack, load_model
-from deepfool_cli.classifier import device as devices
-from deepfool_cli.classifier.network import Network
+from deepfool_cli.data.decode import Picture
 from deepfool_cli.engine import lanes, loop
 from deepfool_cli.engine.files.source import Source
-from deepfool_cli.engine.verdict import Judge
+from deepfool_cli.engine.judge import Judge
 from deepfool_cli.evaluation import plan
-from deepfool_cli.images.decode import Picture
+from deepfool_cli.network import devices
+from deepfool_cli.network.passes import Network
 from deepfool_cli.settings import Radius, Settings
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")

@@ -68,8 +68,8 @@ def test_a_unit_that_is_off_at_the_start_is_seen(relu, norm):
 
 def test_smoothing_leaves_the_logits_and_the_papers_gradient_as_they_are():
     from deepfool_cli.api.arguments import as_pictures, plain_classifier
-    from deepfool_cli.classifier.network import Network
-    from deepfool_cli.classifier.probe import Probe
+    from deepfool_cli.network.passes import Network
+    from deepfool_cli.network.probe import Probe
 
     model, x = tiny(), batch(3).float().requires_grad_()
     classifier = plain_classifier(model, as_pictures(batch(3), None, True), None, None)

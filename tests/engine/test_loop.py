@@ -9,11 +9,11 @@ from support import Wrapped, affine, batch, picture, rough, tiny
 from torch import nn
 
 from deepfool_cli import attack, load_model
-from deepfool_cli.engine.attack import Attack
+from deepfool_cli.data.decode import Picture
+from deepfool_cli.engine.attacker import Attack
 from deepfool_cli.engine.files.source import Source
 from deepfool_cli.engine.lanes import Lanes
 from deepfool_cli.engine.turns import Turns
-from deepfool_cli.images.decode import Picture
 from deepfool_cli.settings import Settings
 
 COMBINATIONS = [
@@ -166,7 +166,7 @@ def test_a_wrong_label_or_the_target_itself_costs_nothing():
 
 def test_a_lane_that_stops_does_not_leave_another_waiting_for_its_turn(card, monkeypatch):
     monkeypatch.setattr(Lanes, "fit", lambda *_: Lanes(2, 4, 1))
-    monkeypatch.setattr("deepfool_cli.engine.attack.Turns", lambda _: turns)
+    monkeypatch.setattr("deepfool_cli.engine.attacker.Turns", lambda _: turns)
     classifier, settings, turns = load_model(card), Settings.from_options(), Turns(2)
     source = Source.of(Picture(np.array(picture(0))), classifier.preprocessing, settings, None, None)
     first, stopping = threading.Lock(), threading.Event()

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
+from ...data import encode
+from ...data.decode import Picture, Pixels, read
+from ...data.preprocessing import Preprocessing
 from ...errors import ImageError
-from ...images import encode
-from ...images.decode import Picture, Pixels, read
-from ...images.preprocessing import Preprocessing
 from ...settings import Settings
 from .levels import written
 from .subset import Band, PixelSubset

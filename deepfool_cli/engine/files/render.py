@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..batch import Clean, Point
-from ..rows import per_image
+from ..records import per_image
 from .canvas import Rendering
 from .levels import written
 from .subset import stacked

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...images.decode import Picture
-from ...images.preprocessing import Preprocessing
+from ...data.decode import Picture
+from ...data.preprocessing import Preprocessing
 from ...settings import Settings
 from .canvas import Canvas
 from .subset import Band, PixelSubset

@@ -3,10 +3,10 @@
 from typing import Any
 
 from ...settings import Settings
-from . import evaluate, fast, fgsm, paper, refine
+from . import fast, fgsm, paper, refine, thorough
 from .stage import Stage
 
-METHODS = {"fast": fast.stages, "paper": paper.stages, "fgsm": fgsm.stages, "evaluate": evaluate.stages}
+METHODS = {"fast": fast.stages, "paper": paper.stages, "fgsm": fgsm.stages, "evaluate": thorough.stages}
 
 
 def plan(settings: Settings) -> list[Stage[Any]]:

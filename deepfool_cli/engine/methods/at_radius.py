@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from ... import noise
-from ...classifier.probe import Probe
+from ...network.probe import Probe
 from ..batch import Batch
 from ..files import own_pixels
-from ..rows import Rows, per_image, pick, where_true
+from ..records import Rows, per_image, pick, where_true
 from .gradient import gap_gradient, widths
 from .stage import Stage, Step
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...classifier.probe import Probe
+from ...network.probe import Probe
 from ..batch import Batch
 from ..norms import Norm
-from ..rows import per_image, pick, where_true
+from ..records import per_image, pick, where_true
 from .gradient import gap_gradient
 
 MOST_FLAT_RIVALS = 20  # after so many with no gradient, the model is taken to have none

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...classifier.probe import Probe
+from ...network.probe import Probe
 from ...settings import Settings
 from ..batch import Batch, Survey
 from ..norms import L2
-from ..rows import Rows, pick
+from ..records import Rows, pick
 from ..step_size import StepSizer
 from .boundary import nearest_boundary
 from .gradient import widths

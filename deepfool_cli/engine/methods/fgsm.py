@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ...classifier.probe import Probe
+from ...network.probe import Probe
 from ...settings import Settings
 from ..batch import Batch
 from ..norms import Linf
-from ..rows import Rows, per_image, where_true
+from ..records import Rows, per_image, where_true
 from ..step_size import NO_CAP
 from .stage import Stage, Step
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from ... import noise
-from ...classifier.probe import Probe
+from ...network.probe import Probe
 from ..batch import Clean
-from ..rows import per_image, where_true
+from ..records import per_image, where_true
 
 # At the clean image nothing has moved yet. A perturbation's L2 norm hardly depends on the number of values D,
 # so the first step moves each layer by a share of its spread that falls as 1 / √D.

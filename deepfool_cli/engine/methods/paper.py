@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...classifier.probe import Probe
+from ...network.probe import Probe
 from ...settings import Settings
 from ..batch import Batch
-from ..rows import Rows, per_image
+from ..records import Rows, per_image
 from .fast import Approach
 from .stage import Stage, Step
 

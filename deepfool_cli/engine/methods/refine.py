@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from ...classifier.probe import Probe
+from ...network.probe import Probe
 from ...settings import Settings
 from ..batch import Batch
-from ..rows import Rows, pick
+from ..records import Rows, pick
 from ..step_size import StepSizer
 from .gradient import gap_gradient, widths
 from .shorten import LANDING, Shorten

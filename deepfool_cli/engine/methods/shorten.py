@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...classifier.probe import Probe
+from ...network.probe import Probe
 from ...settings import Settings
 from ..batch import Batch
-from ..rows import Rows, per_image
+from ..records import Rows, per_image
 from .stage import Stage, Step, is_far
 
 ROUGH, LANDING = 0.03, 0.003  # precisions: before a descent, and after one

@@ -5,11 +5,11 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from ...classifier.probe import Probe
+from ...network.probe import Probe
 from ...settings import Settings
 from ..batch import Batch, Survey
 from ..norms import NORMS
-from ..rows import Rows
+from ..records import Rows
 
 State = TypeVar("State", bound=Rows)
 

@@ -1,0 +1,1 @@
+"""Inputs: finding them, their labels, and their pixels."""

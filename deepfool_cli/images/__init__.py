@@ -1,1 +1,0 @@
-"""Find, decode and encode image files."""

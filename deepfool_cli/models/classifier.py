@@ -1,0 +1,41 @@
+"""A classifier: a module, and what is needed to feed it and read its answer."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from ..data.preprocessing import Preprocessing
+from .class_index import ClassIndex
+from .logits import Logits
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A model with its preprocessing and class names, as `load_model` returns it."""
+
+    name: str
+    module: Logits  # from a batch in [0, 1], already resized and cropped, to logits
+    preprocessing: Preprocessing
+    class_names: tuple[str, ...]
+    class_aliases: tuple[tuple[str, ...], ...] = ()  # for each class, what else a label may call it
+    names_known: bool = False  # otherwise the names are only the indices
+    weights_file: str | None = None
+    code_file: str | None = None
+    other_files: tuple[str, ...] = ()  # that it was built from
+    in_half: nn.Module | None = None  # as its own library runs it, if in half precision; takes `own_view`'s result
+
+    @cached_property
+    def classes(self) -> ClassIndex:
+        return ClassIndex(self.class_names, self.class_aliases)
+
+
+def weights_sha256(module: nn.Module) -> str:
+    """A hash of the weights themselves, whatever kind of file they came in."""
+    digest = hashlib.sha256()
+    for tensor in module.state_dict().values():
+        if isinstance(tensor, Tensor) and tensor.is_floating_point():
+            digest.update(tensor.to("cpu", torch.float32).contiguous().numpy().data)
+    return digest.hexdigest()

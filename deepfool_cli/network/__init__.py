@@ -1,0 +1,1 @@
+"""Running a model: logits, and gradients that see past what would hide them."""

@@ -1,0 +1,128 @@
+"""Trying a model before its robustness is measured, for what would make any attack overstate it.
+
+Only the made-up image is used, so every shard and every resumed run comes to the same finding.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+from torch.overrides import TorchFunctionMode
+
+from .. import noise
+from ..errors import ImageError
+from ..models.classifier import Classifier
+from ..models.logits import made_up_image
+from ..models.own_preprocessing import keeps_levels
+from . import precision
+from .passes import Network
+from .probe import Probe
+from .slopes import Call, plain_name
+from .unblocking import LEAVING_TORCH
+
+# Steps in random directions: their size in grey levels, and the side of the patches that move together.
+TINY_STEP, TINY_DIRECTIONS = (0.01, 2), 5
+STEPS, DIRECTIONS = ((4, 1), (16, 1), (16, 3), (64, 3)), 12
+# Before those comes a small one. It takes a few values across any rounding, however many values there are.
+SMALL_STEP_TIMES_VALUES, LEAST_SMALL_STEP = 400, 0.02
+# The least correlation between what the gradient promises for those steps, and what they gain.
+EXACT, LINEAR, WITHOUT_JUMPS, WITH_JUMPS = 0.998, 0.99, 0.98, 0.6
+JUMPING = ("round", "floor", "ceil", "trunc", "sign", "sgn", "heaviside", "floordiv", "floor_divide", "topk")
+
+UNKNOWN_LEVELS = (
+    "preprocess does not keep grey levels in proportion, so a radius would not be in the picture's own units; "
+    "move its scaling or colour curve into the model"
+)
+BATCH_STATISTICS = (
+    "a batch norm in the model has no running statistics, or is in training mode, so an image by itself does not "
+    "get the answer that it would in a batch"
+)
+
+
+def doubts(classifier: Classifier, network: Network) -> list[str]:
+    """Why the model can have no robust accuracy."""
+    image = made_up_image(classifier.preprocessing).to(network.device)
+    with torch.no_grad(), _Observer() as seen:
+        classifier.module(image)
+    found = [] if keeps_levels(classifier.preprocessing) else [UNKNOWN_LEVELS]
+    found += [BATCH_STATISTICS] * seen.uses_batch_statistics
+    with suppress(ImageError):  # a model that fails here has `error` rows
+        if not _gradient_holds(classifier, network, 255 * image, seen):
+            scripted = any(isinstance(layer, torch.jit.ScriptModule) for layer in classifier.module.modules())
+            cause = "a custom backward function, a hook, or a step that has no gradient"
+            cause = "a step inside TorchScript that has no gradient; try torch.export" if scripted else cause
+            cause = "a step outside PyTorch, as in NumPy or Pillow" if seen.leaves_torch else cause
+            found.append(
+                f"the model's gradients cannot be trusted, since steps do not gain what they promise. "
+                f"The likely cause is {cause}"
+            )
+    return found
+
+
+def _gradient_holds(classifier: Classifier, network: Network, levels: Tensor, seen: "_Observer") -> bool:
+    """At any size of step. Where there are jumps, only large steps show the slope, and only roughly."""
+    jumps = seen.jumps
+    if not seen.leaves_torch:  # outside it, rounding could hide a whole branch from so small a step
+        tiny = _try(Probe.at(network, levels), levels, *TINY_STEP, TINY_DIRECTIONS, smoothed=False)
+        if _correlation(*tiny) >= EXACT:
+            return True
+        jumps |= not tiny.gained.any()
+    # Untuned, so that half-precision gradients of our own are not held against the model.
+    probe = Probe.at(Network(classifier, network.device, network.exact_gradients, tuned=False), levels)
+    small = max(SMALL_STEP_TIMES_VALUES / levels.numel(), LEAST_SMALL_STEP)
+    least, answered = WITH_JUMPS if jumps and not seen.leaves_torch else WITHOUT_JUMPS, False
+    for size, patch in ((small, 1), *STEPS):
+        smoothed = not network.exact_gradients
+        forth, back = (_try(probe, levels, sign * size, patch, DIRECTIONS, smoothed) for sign in (1, -1))
+        found = _correlation(forth.promised - back.promised, forth.gained - back.gained)
+        if not jumps and size == small and _correlation(forth.gained, -back.gained) >= LINEAR:  # so there is no excuse
+            return found >= LINEAR
+        if found >= least:
+            return True
+        answered |= bool(forth.gained.any())
+    return not answered
+
+
+class _Steps(NamedTuple):
+    """In logits, by which each closes the gap to the runner-up."""
+
+    promised: Tensor
+    gained: Tensor
+
+
+def _try(probe: Probe, levels: Tensor, size: float, patch: int, count: int, smoothed: bool) -> _Steps:
+    _, channels, *sides = levels.shape
+    shape = torch.Size((count, channels, *(-(-side // patch) for side in sides)))
+    directions = interpolate(noise.uniform(shape, levels.device, seed=1).sign(), sides, mode="bilinear")
+    points = (levels + size * directions).clamp(0, 255)
+    # One at a time, since an answer may depend on the batch.
+    passes = (Probe.at(probe.network, point) for point in points.split(1))
+    logits, activations = map(torch.cat, zip(*((each.logits, each.activations) for each in passes), strict=True))
+    leader, rival = probe.logits.topk(2).indices.T
+    widths = (activations - probe.activations).square().mean((0, 2))[None].sqrt() / 2 + 1e-9
+    w, change = probe.gap_gradient(rival, leader, widths if smoothed else None), logits.double() - probe.logits
+    gained = (change[:, rival] - change[:, leader])[:, 0]
+    resolution = precision.LAST_PLACES * precision.competing(probe.logits)
+    return _Steps(((points - levels).double() * w).sum((1, 2, 3)), gained * (gained.abs() > resolution))
+
+
+def _correlation(first: Tensor, second: Tensor) -> float:
+    return float((first @ second / first.norm() / second.norm()).nan_to_num())
+
+
+class _Observer(TorchFunctionMode):
+    jumps = leaves_torch = uses_batch_statistics = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, call = plain_name(getattr(func, "__name__", "")), Call(func, args[1:], kwargs or {})
+        result = func(*args, **call.kwargs)
+        coarse = isinstance(result, Tensor) and result.ndim > 1 and result.dtype not in (torch.float32, torch.float64)
+        self.jumps |= coarse or name in JUMPING or "quantize" in name or bool(call.kwargs.get("rounding_mode"))
+        self.leaves_torch |= name in LEAVING_TORCH and args[0].is_floating_point()
+        self.uses_batch_statistics |= name == "batch_norm" and bool(call.argument(4, "training"))
+        return result

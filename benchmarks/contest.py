@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from deepfool_cli.run.inputs import from_arguments
+from deepfool_cli.run.manifest import Request
 from torch import Tensor, nn
 
 import deepfool_cli
 from deepfool_cli.data.decode import read
 from deepfool_cli.errors import ImageError
-from deepfool_cli.results import StoredRun
-from deepfool_cli.run.inputs import from_arguments
+from deepfool_cli.results.stored_run import StoredRun
 from deepfool_cli.run.job import Job
-from deepfool_cli.run.manifest import Request
 from deepfool_cli.run.verify import Verifier
 from deepfool_cli.settings import Settings
 

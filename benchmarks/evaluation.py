@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-
-from deepfool_cli import evaluation
 from deepfool_cli.report.metrics import metrics
 from deepfool_cli.run.inputs import from_arguments
-from deepfool_cli.run.job import Job
 from deepfool_cli.run.manifest import Request
+
+from deepfool_cli import evaluation
+from deepfool_cli.run.job import Job
 from deepfool_cli.settings import Radius, Settings
 
 from . import peers

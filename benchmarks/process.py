@@ -16,7 +16,8 @@ import numpy as np
 import psutil
 from PIL import Image
 
-from deepfool_cli.results import StoredRun, csv_header, csv_line
+from deepfool_cli.results.rows import csv_header, csv_line
+from deepfool_cli.results.stored_run import StoredRun
 
 DEEPFOOL = (sys.executable, "-m", "deepfool_cli")
 SMALL_MODEL = """

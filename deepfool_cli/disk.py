@@ -1,8 +1,12 @@
-"""Writing a file so that it appears whole or not at all, and telling whether one has changed."""
+"""Files and their paths."""
 
 import hashlib
 import os
+from functools import lru_cache
 from pathlib import Path
+from unicodedata import normalize
+
+from .errors import UsageError, reason
 
 Stamp = list[int | None]
 
@@ -34,3 +38,40 @@ def write_whole(path: str | Path, data: bytes, partial: str | None = None, sync:
     except BaseException:
         growing.unlink(missing_ok=True)
         raise
+
+
+def read_text(path: str) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {reason(error)}") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def inside(folder: str, name: str) -> str | None:
+    """The path of `name` in the folder, unless it leads out, by `..` or by a link."""
+    if "\0" in name:
+        return None
+    path = os.path.realpath(os.path.join(folder, name))
+    return path if path.startswith(os.path.join(os.path.realpath(folder), "")) else None
+
+
+def resolved(path: str) -> str:
+    """An absolute path with the links in its folders followed."""
+    folder, _, name = path.rpartition(os.sep)
+    return _real_folder(folder) + name
+
+
+@lru_cache(maxsize=4096)  # or it would double the time of a rerun with nothing to do
+def _real_folder(folder: str) -> str:
+    return os.path.join(os.path.realpath(folder or os.sep), "")
+
+
+def folded(path: str) -> str:
+    """A path as a disk that ignores letter case compares it."""
+    return normalize("NFC", path).casefold()
+
+
+def extension(name: str) -> str:
+    return os.path.splitext(name)[1].lower()

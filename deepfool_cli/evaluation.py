@@ -4,30 +4,28 @@ What the rows then support is for `report/evidence.py` to say. torch is imported
 """
 
 import math
-import os
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from .data.inputs import Input
 from .errors import UsageError
-from .results import MANIFEST, SEARCH_VERSION, Row, StoredRun, make_row
+from .machine import Shard
+from .results.manifest import Manifest, ModelIdentity
+from .results.rows import Row
+from .results.stored_run import StoredRun, how_unfinished
 from .run.folder import OutputFolder
-from .run.inputs import Input, Shard
-from .run.job import Job, Listener
-from .run.manifest import model_differences
-from .settings import EVALUATE, NORM_PREFIXES, Radius, Settings
+from .run.job import Job
+from .settings import EVALUATE, NORM_PREFIXES, ModelOptions, Radius, Request, Settings
 
 if TYPE_CHECKING:
-    import torch
-
-    from .engine.files.source import Source
     from .engine.outcome import Outcome
-    from .models.classifier import Classifier
+    from .engine.spaces.source import Source
+    from .run.workers import Workers
 
 CANDIDATES = 20  # for the way to the boundary; the search at a radius tries every class
 WAIT_SECONDS = 30  # for another process's first sign of life
-EVIDENCE = ("clean_class", "distance", "searched", "gradient_check", "gradients")
 
 
 def plan(radii: Sequence[Radius], refine: int = 0, white_level: int | None = None) -> dict[str, Settings]:
@@ -47,43 +45,31 @@ def plan(radii: Sequence[Radius], refine: int = 0, white_level: int | None = Non
     return {name: settings for name, settings in runs.items() if settings.radii} or {"l2": common}
 
 
-def of_files(job: Job, inputs: Sequence[Input], folder: str | None, listener: Listener, pictured: int = 0) -> StoredRun:
+def of_files(job: Job, inputs: Sequence[Input], folder: str | None, pictured: int = 0) -> StoredRun:
     """The rows of these inputs alone. Without a folder, only `pictured` of them keep their example, for a page."""
     if folder is None:
-        return job.run_in_memory(inputs, listener, pictured)
-    job.run(inputs, False, folder, listener)
-    return _rows_for(folder, job.summary.inputs)
+        return job.run_in_memory(inputs, pictured)
+    job.run(inputs, folder)
+    return _rows_for(folder, job.listing.met)
 
 
 def of_sources(
-    classifier: "Classifier",
-    settings: Settings,
-    sources: Iterator["Source"],
-    count: int | None,
-    device: "torch.device",
-    batch_size: int | None = None,
-    tuned: bool = True,
-    keep: Callable[["Outcome"], None] = lambda outcome: None,
+    workers: "Workers", sources: Iterable["Source"], keep: Callable[["Source", "Outcome"], None] | None = None
 ) -> StoredRun:
-    """For images in memory, each tagged with its place. They are read as the work goes on, and only `keep` holds on
-    to any. A model that can have no figure is refused before the work starts."""
-    from .engine.attacker import Attack
+    """For images in memory. They are read as the work goes on, and only `keep` holds on to any."""
 
-    def refuse(doubts: list[str]) -> None:
-        if doubts:
-            raise UsageError(f"no robust accuracy can be given: {doubts[0]}")
+    def deliver(source: "Source", outcome: "Outcome") -> None:
+        rows[outcome.ticket] = outcome.row.rounded()
+        if keep:
+            keep(source, outcome)
 
-    def deliver(outcome: "Outcome") -> None:
-        figures = {column: outcome.metrics.get(column) for column in EVIDENCE}
-        row = make_row(status=outcome.status, message=outcome.message, label=outcome.source.label, **figures)
-        rows[outcome.source.tag] = _SparseRow((column, value) for column, value in row.items() if value is not None)
-        keep(outcome)
-
-    rows: dict[int, Row] = {}
-    Attack(classifier, settings, device, batch_size, count, tuned, heed=refuse).run_all(sources, deliver)
-    model = {"name": classifier.name, "class_names": classifier.class_names}
-    manifest = {"search_version": SEARCH_VERSION, "doubts": [], "settings": asdict(settings), "model": model}
-    return StoredRun(classifier.name, manifest, settings, [rows[place] for place in range(len(rows))])
+    if doubts := workers.doubts():
+        raise UsageError(f"no robust accuracy can be given: {doubts[0]}")
+    rows, name = dict[int, Row](), workers.classifier.name
+    workers.run_in_memory(sources, deliver)
+    model = ModelIdentity(name, class_names=list(workers.classifier.class_names))
+    manifest = Manifest(Request(workers.settings, ModelOptions(name)), model)
+    return StoredRun(name, manifest, [rows[ticket] for ticket in range(len(rows))])
 
 
 def once_all_shards_are_in(runs: list[StoredRun], inputs: Collection[str], shard: Shard) -> list[StoredRun]:
@@ -101,32 +87,7 @@ def once_all_shards_are_in(runs: list[StoredRun], inputs: Collection[str], shard
         time.sleep(1)
 
 
-def read_runs(folder: str) -> list[StoredRun]:
-    """A run, or those that an evaluation made in this folder."""
-    inner = [os.path.join(folder, name) for name in NORM_PREFIXES]
-    inner = [path for path in inner if os.path.isfile(os.path.join(path, MANIFEST))]
-    paths = inner if inner and not os.path.exists(os.path.join(folder, MANIFEST)) else [folder]
-    first, *others = runs = list(map(StoredRun.read, paths))
-    for other in others:
-        if model_differences(first.manifest["model"], other.manifest["model"]):
-            raise UsageError(
-                f"{first.folder} and {other.folder} are of different models, so one is left from an earlier "
-                "evaluation. Name the one that you mean, or evaluate both norms again with --overwrite"
-            )
-    return runs
-
-
 def _rows_for(folder: str, inputs: Collection[str]) -> StoredRun:
-    run, wanted = StoredRun.read(folder), set(inputs)
-    rows = [row for row in run.rows if row["input"] in wanted]
-    unfinished = f"unfinished: {len(rows)} of {len(wanted)} inputs have a row" if len(rows) < len(wanted) else None
-    return replace(run, rows=rows, unfinished=unfinished)
-
-
-class _SparseRow(dict[str, Any]):
-    """Without its empty columns, which would be most of a large evaluation's memory."""
-
-    __slots__ = ()
-
-    def __missing__(self, column: str) -> None:
-        return None
+    run = StoredRun.read(folder)
+    rows = [row for row in run.rows if row.input in inputs]
+    return replace(run, rows=rows, unfinished=how_unfinished(len(rows), len(inputs)))

@@ -1,18 +1,34 @@
-"""The cores and memory that this process really has, and its place under a launcher."""
+"""The cores and memory that this process really has, and its share of the inputs."""
 
-import ctypes
+import hashlib
 import os
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from .errors import UsageError
+
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-PIXELS_PER_CORE = 14_000_000  # a phone's photo; more would only wait in memory
-BYTES_PER_PIXEL = 128  # decoded, rendered, kept and encoded copies, in all the queues, with room to spare
 TORCHRUN = re.compile(r"torchrun|torch\.distributed\.(run|launch)")
+
+
+class Shard(NamedTuple):
+    number: int = 0
+    total: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> "Shard":
+        match = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
+        if not match or int(match[1]) >= int(match[2]):
+            raise UsageError(f"a shard is I/N with I from 0 to N-1, such as 0/4, not {text!r}")
+        return cls(int(match[1]), int(match[2]))
+
+    def owns(self, path: str) -> bool:
+        if self.total == 1:
+            return True
+        return int.from_bytes(hashlib.sha256(os.fsencode(path)).digest()[:8]) % self.total == self.number
 
 
 class Launch(NamedTuple):
@@ -52,31 +68,12 @@ def cores() -> int:
     import loky
 
     count = loky.cpu_count()
-    if places := _openmp_cores():  # OpenMP has narrowed this thread's mask to the first of them
-        count = len(places)
     if (sharing := launch().sharing_cores) > 1:
         return max(1, count // sharing)
     for name in ("SLURM_CPUS_PER_TASK", "OMP_NUM_THREADS"):
         with suppress(KeyError, ValueError):
             count = min(count, max(1, int(os.environ[name])))
     return count
-
-
-def unbind_thread() -> None:
-    """Under OMP_PROC_BIND, every new thread inherits the one core that OpenMP bound the main thread to."""
-    if places := _openmp_cores():
-        os.sched_setaffinity(0, places)
-
-
-def _openmp_cores() -> set[int]:
-    """The cores that torch's OpenMP binds its threads to, or none if it does not bind them."""
-    openmp, found = ctypes.CDLL(None), set[int]()
-    if "torch" in sys.modules and hasattr(openmp, "omp_get_num_places") and hasattr(os, "sched_setaffinity"):
-        for place in range(openmp.omp_get_num_places()):
-            ids = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
-            openmp.omp_get_place_proc_ids(place, ids)
-            found.update(ids)
-    return found
 
 
 def memory() -> int:
@@ -95,8 +92,3 @@ def _memory_limits() -> Iterator[int]:
             with suppress(OSError, ValueError):
                 name = "memory.limit_in_bytes" if controllers else "memory.max"
                 yield int((CGROUPS / controllers / folder / name).read_text())
-
-
-def pixel_budget() -> int:
-    """How many pixels each part of the pipeline may hold. One picture is always let through."""
-    return min(memory() // BYTES_PER_PIXEL, PIXELS_PER_CORE * cores())

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Final, Literal, NamedTuple, get_args
+from typing import Any, Final, Literal, NamedTuple, get_args
 
 from .errors import UsageError
 
@@ -11,9 +11,9 @@ EVALUATE: Final = "evaluate"  # the method of the command of that name
 Norm = Literal["2", "inf"]
 Size = Literal["original", "model"]
 Format = Literal["png", "jpeg", "npy"]
-Status = Literal["fooled", "not_fooled", "misclassified", "error"]
 
 NORM_PREFIXES: dict[str, Norm] = {"l2": "2", "linf": "inf"}
+FOLDERS, INDICES = "folders", "indices"  # in place of a file of labels or of class names
 DEFAULT_OVERSHOOT = 0.02
 DEFAULT_QUALITY = 90
 SUFFIXES = {"png": ".png", "jpeg": ".jpg", "npy": ".npy"}
@@ -96,3 +96,27 @@ class Settings:
     def on_grid(self) -> bool:
         """Whether results are 8-bit pixels rather than floats."""
         return self.format != "npy"
+
+    @property
+    def jpeg_quality(self) -> int | None:
+        return self.quality if self.format == "jpeg" else None
+
+
+class ModelOptions(NamedTuple):
+    """Where to find the model, with absolute paths. Two runs may spell one model differently."""
+
+    model: str
+    weights: str | None = None
+    classes: str | None = None
+    resize: Any = None  # these four as a card has them
+    crop: Any = None
+    mean: Any = None
+    std: Any = None
+
+
+class Request(NamedTuple):
+    """All that the user asked for that can change a row."""
+
+    settings: Settings
+    options: ModelOptions
+    labels: str | None = None  # FOLDERS, or a table's absolute path

@@ -40,23 +40,28 @@ def out(tmp_path):
 
 @pytest.fixture
 def attack(card, out):
-    """`deepfool attack` with the tiny model, run in this process to spare each test the import of torch."""
-    from deepfool_cli.run.inputs import Shard, from_arguments
+    """`deepfool attack` with the tiny model. It returns the rows that it made, and raises its errors."""
+    from deepfool_cli.data.find import Finder
+    from deepfool_cli.machine import Shard
+    from deepfool_cli.models.card import model_options
     from deepfool_cli.run.job import Job
-    from deepfool_cli.run.manifest import Request
-    from deepfool_cli.settings import Settings
+    from deepfool_cli.settings import Request, Settings
 
     class Recorder(list):
-        row = list.append
-
         def start(self, total):
             pass
 
+        def row(self, row):
+            self.append(row._asdict())
+
     def run(*paths, output=out, model=card, weights=None, labels=None, overwrite=False, shard="0/1", **options):
-        batch_size, classes = options.pop("batch_size", None), options.pop("classes", None)
-        request = Request(Settings.from_options(**options), str(model), weights, classes, labels and str(labels))
-        job, done = Job(request, "cpu", batch_size, Shard.parse(shard), overwrite), Recorder()
-        job.run(from_arguments(list(map(str, paths)), str(output)), False, str(output), done)
+        batch_size, model = (
+            options.pop("batch_size", None),
+            model_options(str(model), weights, options.pop("classes", None)),
+        )
+        request, done = Request(Settings.from_options(**options), model, labels and str(labels)), Recorder()
+        job = Job(request, done, "cpu", batch_size, Shard.parse(shard), overwrite)
+        job.run(Finder(str(output)).named(list(map(str, paths))), str(output))
         return sorted(done, key=lambda row: row["input"])
 
     return run

@@ -87,7 +87,7 @@ def test_a_loaded_model_gives_crops_of_large_pictures_and_small_ones_in_their_ow
 
 
 def test_a_loader_is_read_as_the_work_goes_on_and_no_image_is_kept(monkeypatch):
-    from deepfool_cli.engine.files.source import Source
+    from deepfool_cli.engine.spaces.source import Source
 
     alive, most, make = weakref.WeakValueDictionary(), [], Source.of_input
 

@@ -1,9 +1,4 @@
-import os
-import subprocess
-import sys
-
 import pytest
-from support import environment
 
 from deepfool_cli import machine
 
@@ -19,14 +14,13 @@ GIB = 1 << 30
         ("3:memory:/docker/unseen", {"memory/memory.limit_in_bytes": GIB}),
     ],
 )
-def test_memory_and_the_pixel_budget_keep_to_a_cgroups_limit(membership, limits, tmp_path, monkeypatch):
+def test_memory_keeps_to_a_cgroups_limit(membership, limits, tmp_path, monkeypatch):
     for name, content in (limits | {"own": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
     monkeypatch.setattr(machine, "CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(machine, "cores", lambda: 8)
-    assert (machine.memory(), machine.pixel_budget()) == (GIB, GIB // 128)
+    assert machine.memory() == GIB
 
 
 @pytest.mark.parametrize("name", ["OMP_NUM_THREADS", "SLURM_CPUS_PER_TASK"])
@@ -36,10 +30,3 @@ def test_a_variable_lowers_the_cores_but_an_inherited_world_size_does_not(name, 
     assert machine.cores() == usual
     monkeypatch.setenv(name, "1")
     assert machine.cores() == 1
-
-
-def test_binding_openmps_threads_does_not_leave_one_core():
-    program = "import os, torch; from deepfool_cli import machine as m; n = m.cores(); m.unbind_thread()"
-    program += "; print(n, len(os.sched_getaffinity(0)))"
-    counts = subprocess.check_output([sys.executable, "-c", program], env=environment(OMP_PROC_BIND="true")).split()
-    assert list(map(int, counts)) == [machine.cores(), len(os.sched_getaffinity(0))]

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..engine.attacker import Attack
 from ..engine.outcome import Outcome
+from ..engine.spaces.source import Source
 from ..errors import UsageError
-from ..models.card import describe
+from ..models.card import card_for, model_options
 from ..models.classifier import Classifier
 from ..models.load import load
 from ..settings import Format, Method, Settings, Size
-from .arguments import Classes, Images, as_batch, class_indices, one_each
+from .arguments import Classes, Images, as_batch, one_each
 from .preparation import Model, prepared
 from .result import Result, gather
 from .robustness import Evaluation, evaluate
@@ -37,10 +37,10 @@ def load_model(
     std: Sequence[float] | None = None,
 ) -> Classifier:
     """Load whatever the command's `--model` accepts, with its options of the same names."""
+    model, checkpoint, names = (os.fspath(path) if path else None for path in (name, weights, classes))
+    options = model_options(str(model), checkpoint, names, resize=resize, crop=crop, mean=mean, std=std)
     with torch.inference_mode(False):
-        return load(
-            describe(os.fspath(name), weights, classes, {"resize": resize, "crop": crop, "mean": mean, "std": std})
-        )
+        return load(card_for(options))
 
 
 def attack(
@@ -68,9 +68,8 @@ def attack(
     """Find a small change to each image that alters the model's answer.
 
     `images` is an [N, C, H, W] tensor or a NumPy array, uint8 or floats in [0, 1], or Pillow images.
-    A model from `load_model`
-    brings its preprocessing. Any other module gets the images as they are, normalised by `mean` and `std` if
-    those are given. The other options are the command's. An image that is not fooled comes back unchanged.
+    A model from `load_model` brings its preprocessing. Any other module gets the images as they are, normalised by
+    `mean` and `std` if those are given. The other options are the command's.
     """
     given, images = images, as_batch(images)
     targets, true_classes = one_each(target, len(images), "targets"), one_each(labels, len(images), "labels")
@@ -90,14 +89,11 @@ def attack(
         quality=quality,
         white_level=white_level,
     )
-    found: list[Outcome] = []
+    found: dict[int, tuple[Source, Outcome]] = {}
     with prepared(model, images, settings, mean, std, device, batch_size, keeps_size=size == "original") as ready:
-        pictures, count = ready.pictures(images), len(images)
-        classes, aims = (class_indices(ready.classifier, each, count) for each in (true_classes, targets))
-        job = Attack(ready.classifier, ready.settings, ready.device, batch_size, count, ready.is_worth_tuning(count))
-        sources = map(ready.source, pictures, classes, range(count))
-        job.run_all((replace(source, target=aim) for source, aim in zip(sources, aims, strict=True)), found.append)
-    found.sort(key=lambda outcome: outcome.source.tag)
+        pairs = zip(ready.sources(images, true_classes), ready.class_indices(targets, len(images)), strict=True)
+        sources = (replace(source, target=own_target) for source, own_target in pairs)
+        ready.workers(len(images)).run_in_memory(sources, lambda *pair: found.update({pair[1].ticket: pair}))
     as_floats = isinstance(images, Tensor) and images.is_floating_point()
     array_shape = given.shape if isinstance(given, np.ndarray) else None
-    return gather(found, ready.settings, ready.classifier.class_names, as_floats, array_shape)
+    return gather([found[ticket] for ticket in sorted(found)], settings, as_floats, array_shape)

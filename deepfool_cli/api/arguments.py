@@ -121,7 +121,3 @@ def one_each(classes: Any, count: int, what: str) -> Classes | None:
     if len(classes) != count:
         raise UsageError(f"there are {len(classes)} {what} for {count} images")
     return classes
-
-
-def class_indices(classifier: Classifier, classes: Classes | None, count: int) -> list[Any]:
-    return [None] * count if classes is None else [classifier.classes.find(each) for each in classes]

@@ -9,14 +9,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from ..data.decode import Picture
-from ..engine.files.source import Source
-from ..engine.lanes import SMALL_INPUT_VALUES
+from ..engine.spaces.source import Source
 from ..errors import UsageError
 from ..models.classifier import Classifier
 from ..network.devices import choose_device
+from ..run.workers import SMALL_INPUT_VALUES, Workers
 from ..settings import Settings
-from .arguments import as_module, as_pictures, borrowed, plain_classifier
+from .arguments import Classes, as_module, as_pictures, borrowed, plain_classifier
 
 Model = nn.Module | Classifier | Callable[[Tensor], Any]
 UNTUNED_VALUES = 256 * 3 * 32 * 32
@@ -27,27 +26,30 @@ class Prepared:
     classifier: Classifier
     settings: Settings
     device: torch.device
+    batch_size: int | None
     is_plain: bool  # a module with no preprocessing of its own
     are_inputs: bool  # the images are used as they are
 
-    def pictures(self, images: Tensor | Sequence[Image.Image]) -> list[Picture]:
+    def sources(self, images: Tensor | Sequence[Image.Image], labels: Classes | None) -> Iterator[Source]:
         steps, settings = self.classifier.preprocessing, self.settings
         rounded = settings.on_grid or not (self.are_inputs or settings.evaluates)
         pictures = as_pictures(images, steps.channels, rounded, settings.white_level)
         if self.are_inputs and any(picture.pixels.shape[:2] != steps.crop for picture in pictures):
             raise UsageError("these images are used with no resize, so they must all be the same size")
-        return pictures
-
-    def source(self, picture: Picture, label: int | None, place: int) -> Source:
+        pairs = zip(pictures, self.class_indices(labels, len(pictures)), strict=True)
         if self.are_inputs:
-            return Source.of_input(picture, self.settings, label, place)
-        return Source.of(picture, self.classifier.preprocessing, self.settings, label, place)
+            return (Source.of_input(picture, settings, label) for picture, label in pairs)
+        return (Source.of(picture, steps, settings, label) for picture, label in pairs)
 
-    def is_worth_tuning(self, count: int | None) -> bool:
-        """A training loop brings new weights with each small batch, and tuning them would cost more than it saves."""
+    def class_indices(self, classes: Classes | None, count: int) -> Sequence[int | None]:
+        return [None] * count if classes is None else [self.classifier.classes.find(each) for each in classes]
+
+    def workers(self, count: int | None) -> Workers:
         steps = self.classifier.preprocessing
         values = steps.channels * steps.crop[0] * steps.crop[1]
-        return not self.is_plain or values > SMALL_INPUT_VALUES or count is None or count * values > UNTUNED_VALUES
+        # A training loop brings new weights with each small batch, and tuning them would cost more than it saves.
+        tuned = not self.is_plain or values > SMALL_INPUT_VALUES or count is None or count * values > UNTUNED_VALUES
+        return Workers(self.classifier, self.settings, self.device, self.batch_size, count, tuned)
 
 
 @contextmanager
@@ -83,4 +85,4 @@ def prepared(
                 pictures = as_pictures(examples, None, rounded=True, white_level=settings.white_level)
                 classifier = plain_classifier(module, pictures, mean, std)
             settings = replace(settings, size="model") if are_inputs else settings
-            yield Prepared(classifier, settings, chosen, not isinstance(model, Classifier), are_inputs)
+            yield Prepared(classifier, settings, chosen, batch_size, not isinstance(model, Classifier), are_inputs)

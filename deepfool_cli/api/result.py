@@ -1,6 +1,6 @@
 """What the API returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ..data.layout import channel_axis
 from ..engine.outcome import Outcome
-from ..settings import Settings, Status
+from ..engine.spaces.source import Source
+from ..results.rows import COLUMNS, Status
+from ..settings import Settings
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,11 @@ class Result:
     jpeg_files: tuple[bytes | None, ...]  # with format "jpeg", since encoding the images again would differ
 
 
-def pixels_of(outcome: Outcome, settings: Settings) -> NDArray[Any]:
+def pixels_of(source: Source, outcome: Outcome, settings: Settings) -> NDArray[Any]:
     """H x W x C: the example, or else the clean image."""
-    if outcome.image is not None:
-        return outcome.image
-    source = outcome.source.canvas.picture.pixels if outcome.source.canvas else outcome.source.seen
-    return source if settings.on_grid else source / np.float32(255)
+    if outcome.example:
+        return outcome.example.pixels
+    return source.picture.pixels if settings.on_grid else source.picture.pixels / np.float32(255)
 
 
 def as_images(arrays: list[NDArray[Any]], array_shape: tuple[int, ...] | None, scaled: bool = False) -> Any:
@@ -67,40 +68,19 @@ def as_images(arrays: list[NDArray[Any]], array_shape: tuple[int, ...] | None, s
 
 
 def gather(
-    found: list[Outcome],
-    settings: Settings,
-    names: tuple[str, ...],
-    as_floats: bool,
-    array_shape: tuple[int, ...] | None,
+    found: list[tuple[Source, Outcome]], settings: Settings, as_floats: bool, array_shape: tuple[int, ...] | None
 ) -> Result:
-    def column(name: str, absent: float) -> Tensor:
-        return torch.from_numpy(np.array([outcome.metrics.get(name, absent) for outcome in found]))
+    def column(name: str) -> Any:
+        values = tuple(getattr(outcome.row, name) for _, outcome in found)
+        if COLUMNS[name] is str:
+            return values
+        absent = np.nan if COLUMNS[name] is float else 0 if name in ("iterations", "gradients") else -1
+        return torch.from_numpy(np.array([absent if value is None else value for value in values], COLUMNS[name]))
 
-    arrays = [pixels_of(outcome, settings) for outcome in found]
-    images = as_images(arrays, array_shape, scaled=as_floats and settings.on_grid)
-    absent = dict.fromkeys(("l2", "linf", "l2_model", "linf_model", "distance", "searched", "rho"), np.nan)
-    absent |= {
-        "clean_prob": np.nan,
-        "adv_prob": np.nan,
-        "iterations": 0,
-        "gradients": 0,
-        "clean_class": -1,
-        "adv_class": -1,
-    }
-    columns = {name: column(name, value) for name, value in absent.items()}
-    clean_name, adv_name = (
-        tuple(None if index < 0 else names[index] for index in columns[name].tolist())
-        for name in ("clean_class", "adv_class")
-    )
     return Result(
-        images=images,
-        success=torch.tensor([outcome.status == "fooled" for outcome in found], device="cpu"),
-        label=torch.tensor([-1 if each.source.label is None else each.source.label for each in found], device="cpu"),
-        clean_name=clean_name,
-        adv_name=adv_name,
-        gradient_check=tuple(outcome.metrics.get("gradient_check") for outcome in found),
-        status=tuple(outcome.status for outcome in found),
-        messages=tuple(outcome.message for outcome in found),
-        jpeg_files=tuple(outcome.jpeg for outcome in found),
-        **columns,
+        images=as_images([pixels_of(*pair, settings) for pair in found], array_shape, as_floats and settings.on_grid),
+        success=torch.tensor([outcome.row.status == "fooled" for _, outcome in found], device="cpu"),
+        messages=column("message"),
+        jpeg_files=tuple(outcome.jpeg for _, outcome in found),
+        **{field.name: column(field.name) for field in fields(Result) if field.name in COLUMNS},
     )

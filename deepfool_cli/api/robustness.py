@@ -1,9 +1,9 @@
 """deepfool_cli.evaluate"""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain, count
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import evaluation
-from ..engine.files.source import Source
 from ..engine.outcome import Outcome
+from ..engine.spaces.source import Source
 from ..errors import UsageError
 from ..report import evidence, words
-from ..report.metrics import metrics
+from ..report.figures import Figures
 from ..settings import Radius, norm_named
 from .arguments import Classes
-from .batches import Data, Labelled, batches
-from .preparation import Model, Prepared, prepared
+from .batches import Data, batches
+from .preparation import Model, prepared
 from .result import as_images, pixels_of
 
 
@@ -67,36 +67,26 @@ def evaluate(
         raise UsageError("there are no images")
     kept: dict[int, NDArray[Any]] = {}
 
-    def keep(outcome: Outcome) -> None:
-        if keep_images:
-            kept[outcome.source.tag] = pixels_of(outcome, settings).copy()  # or it would hold its whole batch
+    def keep(source: Source, outcome: Outcome) -> None:
+        kept[outcome.ticket] = pixels_of(source, outcome, settings)
 
     with prepared(model, first.images, settings, mean, std, device, batch_size) as ready:
-        sources, tuned = _sources(ready, chain([first], remaining)), ready.is_worth_tuning(image_count)
-        run = evaluation.of_sources(
-            ready.classifier, settings, sources, image_count, ready.device, batch_size, tuned, keep
-        )
-    figures = metrics(run, settings.radii)
-    (at,) = figures["robust_accuracy"]
-    errors = [item["message"] for item in figures["errors"]]
-    if at["reason"]:
-        raise UsageError(f"no robust accuracy can be given: {'; '.join([at['reason'], *errors[:1]])}")
-    doubts = figures["warnings"] + [f"{words.images(len(errors))} counted as not robust: {why}" for why in errors[:1]]
+        sources = (source for batch in chain([first], remaining) for source in ready.sources(*batch))
+        run = evaluation.of_sources(ready.workers(image_count), sources, keep if keep_images else None)
+    figures = Figures(run, settings.radii)
+    (at,) = figures.robust_accuracy
+    errors = [str(item["message"]) for item in figures.errors]
+    if at.accuracy is None or at.interval is None or figures.clean_accuracy is None:
+        raise UsageError(f"no robust accuracy can be given: {'; '.join([str(at.reason), *errors[:1]])}")
+    doubts = figures.warnings + [f"{words.images(len(errors))} counted as not robust: {why}" for why in errors[:1]]
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)
-    arrays = [kept.pop(place) for place in range(len(kept))]
+    arrays = [kept.pop(ticket) for ticket in range(len(kept))]
     return Evaluation(
-        figures["clean_accuracy"],
-        at["accuracy"],
-        at["interval"],
-        torch.tensor(evidence.standing(run, at["radius"]), device="cpu"),
+        figures.clean_accuracy,
+        at.accuracy,
+        at.interval,
+        torch.tensor(evidence.are_robust(run, at.radius), device="cpu"),
         as_images(arrays, data.shape if isinstance(data, np.ndarray) else None) if keep_images else None,
         words.answer([figures], [])[0],
     )
-
-
-def _sources(ready: Prepared, parts: Iterable[Labelled]) -> Iterator[Source]:
-    places = count()
-    for images, labels in parts:
-        for picture, label in zip(ready.pictures(images), map(ready.classifier.classes.find, labels), strict=True):
-            yield ready.source(picture, label, next(places))

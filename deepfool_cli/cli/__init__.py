@@ -10,7 +10,7 @@ import click
 
 from .. import __version__
 from ..errors import AdviceError, DeepFoolError
-from ..run import signals
+from . import signals
 from .attack_command import attack
 from .evaluate_command import evaluate
 from .models_command import models

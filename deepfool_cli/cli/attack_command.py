@@ -45,7 +45,9 @@ def attack(output: str, **options: Any) -> int:
     INPUT is image files, folders and data sets (npz, npy, parquet, zip, tar), or - for one image on stdin.
     Writes the images, results.csv and run.json to OUT. Running the same command again does only what is left.
     """
-    from .progress import RowPrinter, log_summary
+    from ..data.find import Finder
+    from ..run.job import Listener
+    from .progress import RowPrinter
     from .running import find_inputs, make_job
     from .single import attack_one, format_for, is_single
 
@@ -56,11 +58,10 @@ def attack(output: str, **options: Any) -> int:
         raise UsageError("--figure is for one image, so give -o FILE.png")
     settings = Settings.from_options(**{name: options.get(name) for name in Settings.__dataclass_fields__})
     with console(options["quiet"], options["verbose"]) as out:
-        job = make_job(settings, options, out)
         if single:
-            return attack_one(job, output, options, out)
-        found = find_inputs(options, output)
-        job.run(found.inputs, found.streaming, output, RowPrinter(out, options["style"], options["null"], output))
-        out.end_progress()
-        log_summary(job.summary, job.shard, found.search.passed_over, output)
+            return attack_one(make_job(settings, options, Listener(), out.shows_progress), output, options, out)
+        printer, finder = RowPrinter(out, options["style"], options["null"], output), Finder(output)
+        job, found = make_job(settings, options, printer, out.shows_progress), find_inputs(options, finder)
+        job.run(found.inputs, output, found.streaming)
+        printer.summarise(job, finder.passed_over)
         return 1 if job.summary.statuses["error"] else 0

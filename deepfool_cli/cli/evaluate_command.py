@@ -30,8 +30,9 @@ def evaluate(output: str | None, **options: Any) -> int:
     With no --radius, finds every image's L2 distance.
     """
     from .. import evaluation
-    from ..results import MANIFEST
-    from .progress import RowPrinter, log_summary
+    from ..data.find import Finder
+    from ..results.manifest import MANIFEST
+    from .progress import RowPrinter
     from .reporting import Reporter
     from .running import find_inputs, make_job, shard_of
 
@@ -44,21 +45,21 @@ def evaluate(output: str | None, **options: Any) -> int:
 
     runs = []
     with console(options["quiet"], options["verbose"]) as out:
-        found = find_inputs(options, output)
-        inputs = list(found.inputs)  # each norm goes through them
+        finder = Finder(output)
+        inputs = list(find_inputs(options, finder).inputs)  # each norm goes through them
         for name, settings in plan.items():
-            job, folder = make_job(settings, options, out), output and os.path.join(output, name)
-            printer = RowPrinter(out, None, False, "")
-            run = evaluation.of_files(job, inputs, folder or None, printer, reporter.pictured_rows // len(plan))
-            runs.append(run if folder else replace(run, alias=name))
-            out.end_progress()
-            log_summary(job.summary, shard, found.search.passed_over, folder)
+            folder = os.path.join(output, name) if output else None
+            printer = RowPrinter(out, folder=folder)
+            job = make_job(settings, options, printer, out.shows_progress)
+            run = evaluation.of_files(job, inputs, folder, reporter.pictured_rows // len(plan))
+            runs.append(replace(run, folder=folder or name))
+            printer.summarise(job, finder.passed_over)
 
         if launched := shard.total > 1 and not options["shard"]:
             if shard.number:
                 log.info("the launcher's first process will report")
                 return 0
-            runs = evaluation.once_all_shards_are_in(runs, job.summary.inputs, shard)
+            runs = evaluation.once_all_shards_are_in(runs, job.listing.met, shard)
         if abandoned := launched and any(run.unfinished for run in runs):
             log.error("the launcher's other processes never came to %s; is it on a disk that they all share?", output)
-        return reporter(runs, out) or int(abandoned or any(row["status"] == "error" for r in runs for row in r.rows))
+        return reporter(runs, out) or int(abandoned or any(row.status == "error" for r in runs for row in r.rows))

@@ -8,9 +8,8 @@ from collections import Counter
 from ..errors import some_of
 from ..report.evidence import suspicion
 from ..report.words import percent, size
-from ..results import RESULTS, STATUSES, Row, csv_header, csv_line
-from ..run.inputs import Shard
-from ..run.job import Summary
+from ..results.rows import RESULTS, STATUSES, Row, csv_header, csv_line
+from ..run.job import Job, Listener
 from .streams import Console
 
 log = logging.getLogger(__name__)
@@ -19,16 +18,16 @@ HANDFUL = 8  # so few inputs always get a line each
 
 
 def describe(row: Row) -> str:
-    if row["status"] != "fooled":
-        return f"{row['input']}: {row['message']}"
-    before, after = (f"{row[f'{when}_name']} ({percent(row[f'{when}_prob'])})" for when in ("clean", "adv"))
-    return f"{row['input']}: {before} -> {after}, L2 {row['l2']:.4g}, L∞ {size('inf', row['linf'])}"
+    if row.status != "fooled":
+        return f"{row.input}: {row.message}"
+    before, after = f"{row.clean_name} ({percent(row.clean_prob)})", f"{row.adv_name} ({percent(row.adv_prob)})"
+    return f"{row.input}: {before} -> {after}, L2 {row.l2:.4g}, L∞ {size('inf', row.linf)}"
 
 
-class RowPrinter:
+class RowPrinter(Listener):
     """Prints each row once it is on disk."""
 
-    def __init__(self, out: Console, style: str | None, null: bool, folder: str) -> None:
+    def __init__(self, out: Console, style: str | None = None, null: bool = False, folder: str | None = None) -> None:
         self._out, self._style, self._folder = out, style, folder
         self._path_end = "\0" if null else "\n"
 
@@ -41,35 +40,37 @@ class RowPrinter:
 
     def row(self, row: Row) -> None:
         self._out.advance()
-        log.log(logging.WARNING if row["status"] == "error" else self._level, "%s", describe(row))
-        path = row["output"] and os.path.join(self._folder, row["output"])
+        log.log(logging.WARNING if row.status == "error" else self._level, "%s", describe(row))
+        if self._folder and row.output:
+            row = row._replace(output=os.path.join(self._folder, row.output))
         if self._style == "csv":
-            self._out.write(csv_line(row | {"output": path}))
+            self._out.write(csv_line(row))
         elif self._style == "jsonl":
-            self._out.write(json.dumps(row | {"output": path}) + "\n")
-        elif self._style == "path" and path:
-            self._out.write(os.fsencode(path + self._path_end))
+            self._out.write(json.dumps(row._asdict()) + "\n")
+        elif self._style == "path" and row.output:
+            self._out.write(os.fsencode(row.output + self._path_end))
 
-
-def log_summary(summary: Summary, shard: Shard, passed_over: Counter[str], folder: str | None) -> None:
-    if doubt := suspicion(summary.answers, summary.class_count):
-        labelled = any(label is not None for label, _ in summary.answers)
-        log.log(logging.WARNING if labelled else logging.INFO, "%s", doubt)
-    counts = [f"{summary.statuses[s]} {s.replace('_', ' ')}" for s in STATUSES if summary.statuses[s]]
-    if summary.already_done:
-        counts.append(f"{summary.already_done} already done")
-    facts = [", ".join(counts) or "no images in this shard"]
-    if shard.total > 1:
-        share = summary.statuses.total() + summary.already_done
-        facts.insert(0, f"shard {shard.number}/{shard.total}: {share} of {len(summary.inputs)}")
-    if passed_over:
-        facts.append("passed over " + some_of((f"{count} {kind}" for kind, count in passed_over.most_common()), 8))
-    if fooled := summary.statuses["fooled"]:
-        facts.append(f"mean l2 {summary.l2_sum / fooled:.4g}")
-    if total := summary.statuses.total():
-        facts.append(f"{summary.seconds:.1f} s, {total / summary.seconds:.3g} images/s")
-    if summary.unlabelled:
-        log.warning("%d of the inputs have no row in the labels table, so they have no label", summary.unlabelled)
-    if folder:
-        facts.append(f"results in {os.path.join(folder, RESULTS)}")
-    log.info("%s", "; ".join(facts))
+    def summarise(self, job: Job, passed_over: Counter[str]) -> None:
+        summary, shard = job.summary, job.shard
+        self._out.end_progress()
+        if doubt := suspicion(summary.answers, summary.class_count):
+            labelled = any(label is not None for label, _ in summary.answers)
+            log.log(logging.WARNING if labelled else logging.INFO, "%s", doubt)
+        counts = [f"{summary.statuses[s]} {s.replace('_', ' ')}" for s in STATUSES if summary.statuses[s]]
+        if summary.already_done:
+            counts.append(f"{summary.already_done} already done")
+        facts = [", ".join(counts) or "no images in this shard"]
+        if shard.total > 1:
+            share = summary.statuses.total() + summary.already_done
+            facts.insert(0, f"shard {shard.number}/{shard.total}: {share} of {len(job.listing.met)}")
+        if passed_over:
+            facts.append("passed over " + some_of((f"{count} {kind}" for kind, count in passed_over.most_common()), 8))
+        if fooled := summary.statuses["fooled"]:
+            facts.append(f"mean l2 {summary.l2_sum / fooled:.4g}")
+        if total := summary.statuses.total():
+            facts.append(f"{summary.seconds:.1f} s, {total / summary.seconds:.3g} images/s")
+        if unlabelled := job.listing.missing_from_table:
+            log.warning("%d of the inputs have no row in the labels table, so they have no label", unlabelled)
+        if self._folder:
+            facts.append(f"results in {os.path.join(self._folder, RESULTS)}")
+        log.info("%s", "; ".join(facts))

@@ -19,7 +19,7 @@ def report(folders: tuple[str, ...], **options: Any) -> int:
     Several runs are compared side by side, on the inputs that they share. A radius with no prefix is in each
     run's own norm.
     """
-    from ..evaluation import read_runs
+    from ..results.stored_run import read_runs
     from .reporting import Reporter
 
     reporter = Reporter.from_options(options)

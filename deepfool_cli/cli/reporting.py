@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import UsageError
-from ..evaluation import read_runs
-from ..report import evidence, gates, table, words
+from ..report import gates, table, words
+from ..report.figures import Figures, as_json, comparisons, radii_for, shown_radii
 from ..report.matching import first_like, on_shared_inputs
-from ..report.metrics import comparisons, metrics, radii_for, shown_radii
-from ..results import StoredRun
+from ..results.stored_run import StoredRun, read_runs
 from ..settings import Radius
 from .streams import Console, is_stdout, one_line, write_through
 
@@ -78,8 +77,8 @@ class Reporter:
             if self.gates:
                 failures += gates.lacking_evidence(run, self.allows_unlabelled)
             elif self.quiet and not self.as_json:
-                for why in evidence.objections(run):
-                    log.warning("%s gives no robust accuracy: %s", run.title, why)
+                for why in gates.without_a_figure(run):
+                    log.warning("%s", why)
             if self.fail_under is not None and radii_for(run, self.radii):
                 failures += gates.under_threshold(run, self.radii, self.fail_under)
         if self.baselines:
@@ -92,15 +91,12 @@ class Reporter:
         shown = _side_by_side(runs)
         if len(runs) > 1 and not shown[0].rows and not self.gates:
             raise UsageError("the runs have no input in common")
-        figures = [metrics(run, shown_radii(run, self.radii)) for run in shown]
-        pairs = [
-            (first, run) for run in shown if (first := first_like(run, self.baselines or shown)) and first is not run
-        ]
-        compared = [
-            item
-            for first, run in map(on_shared_inputs, pairs)
-            for item in comparisons(first, run, shown_radii(run, self.radii))
-        ]
+        figures = [Figures(run, shown_radii(run, self.radii)) for run in shown]
+        compared = []
+        for run in shown:
+            if (first := first_like(run, self.baselines or shown)) and first is not run:
+                before, after = on_shared_inputs([first, run])
+                compared += comparisons(before, after, shown_radii(run, self.radii))
         if self.html:
             from ..report.page import page
 
@@ -112,7 +108,7 @@ class Reporter:
         if self.as_json:
             answer = words.warnings(figures) + words.answer(figures, compared)
             whole = {"answer": answer, "runs": figures, "comparisons": compared, "note": " ".join(words.notes(figures))}
-            out.write(json.dumps(whole, indent=2) + "\n")
+            out.write(json.dumps(whole, indent=2, default=as_json) + "\n")
         elif not self.quiet and not self.page_to_stdout:
             out.write("".join(one_line(line) + "\n" for line in table.terminal_lines(figures, compared)))
 

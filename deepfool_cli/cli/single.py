@@ -6,11 +6,11 @@ import os
 import sys
 from typing import Any
 
-from .. import datasets
-from ..data.find import extension
+from ..data.find import Finder, is_dataset
+from ..data.inputs import Input
+from ..disk import extension
 from ..errors import DeepFoolError, UsageError
 from ..run.job import Job
-from ..run.task import Task
 from .progress import describe
 from .streams import Console, write_through
 
@@ -33,11 +33,11 @@ def format_for(output: str, given: str | None) -> str | None:
 
 
 def attack_one(job: Job, output: str, options: dict[str, Any], out: Console) -> int:
-    figure, source = options["figure"], _checked_input(output, options, out)
-    data = sys.stdin.buffer.read() if source == "-" else None
-    (_, row, file), preprocessing = job.filter(Task(source, data=data))
+    figure, item = options["figure"], _checked_input(output, options, out)
+    run = job.run_in_memory([item], kept_files=1)
+    row, file = run.rows[0], (run.files or {})[item.path]
     if file is None:
-        raise DeepFoolError(f"no image written: {row['message']}")
+        raise DeepFoolError(f"no image written: {row.message}")
     if output == "-":
         out.write(file)
     else:
@@ -47,20 +47,22 @@ def attack_one(job: Job, output: str, options: dict[str, Any], out: Console) -> 
         import numpy as np
 
         from ..data.decode import read
+        from ..data.preprocessing import Preprocessing
         from ..report.panels import three_panels
 
-        settings, channels = job.request.settings, preprocessing.channels
-        before = read(data or datasets.content(source), channels, settings.white_level).pixels
-        after = read(file, channels).pixels if settings.on_grid else 255 * np.load(io.BytesIO(file))
+        settings, preprocessing = run.settings, Preprocessing.from_json(run.manifest.model.preprocessing)
+        before = read(item.read(rounded=True), preprocessing.channels, settings.white_level).pixels
+        after = read(file, preprocessing.channels).pixels if settings.on_grid else 255 * np.load(io.BytesIO(file))
         before = preprocessing.view(before) if settings.size == "model" else before
         write_through(figure, three_panels(before, after, row, extension(figure)[1:]))
     return 0
 
 
-def _checked_input(output: str, options: dict[str, Any], out: Console) -> str:
+def _checked_input(output: str, options: dict[str, Any], out: Console) -> Input:
     inputs, figure = options["inputs"], options["figure"]
     source = inputs[0] if len(inputs) == 1 else ""
-    if source != "-" and (not datasets.exists(source) or os.path.isdir(source) or datasets.file_of(source)):
+    item = Finder().at(source)
+    if source != "-" and (not item.exists or os.path.isdir(source) or is_dataset(source)):
         raise UsageError(f"-o {output} takes one image file, or - for stdin; for more, the output must be a folder")
     for name, flag in NEED_A_FOLDER.items():
         if options[name]:
@@ -72,4 +74,4 @@ def _checked_input(output: str, options: dict[str, Any], out: Console) -> str:
     paths = [os.path.realpath(path) for path in (source, output, figure) if path not in (None, "-")]
     if len(set(paths)) < len(paths):
         raise UsageError("the input, the output and the figure must be different files")
-    return source
+    return item._replace(piped=sys.stdin.buffer.read()) if source == "-" else item

@@ -10,7 +10,7 @@ from ..errors import ImageError
 from .streams import Console, console, one_line
 
 if TYPE_CHECKING:
-    from ..results import StoredRun
+    from ..results.stored_run import StoredRun
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def verify(folder: str, model: str | None, weights: str | None, quiet: bool) -> 
     Prints each row that no longer holds, and exits 1 if there is one. With another model, prints the share
     of files that change that model's answer too.
     """
-    from ..evaluation import read_runs
+    from ..results.stored_run import read_runs
 
     runs = read_runs(folder)
     with console(quiet) as out:
@@ -37,7 +37,7 @@ def verify(folder: str, model: str | None, weights: str | None, quiet: bool) -> 
 def _verify(run: "StoredRun", model: str | None, weights: str | None, out: Console, is_one_norm: bool) -> int:
     from ..run.verify import Verifier
 
-    verifier, rows = Verifier.open(run, model, weights), [row for row in run.rows if row["status"] == "fooled"]
+    verifier, rows = Verifier.open(run, model, weights), [row for row in run.rows if row.status == "fooled"]
     place = os.path.basename(run.folder) if is_one_norm else ""
     if run.unfinished:
         log.warning("%s is %s", run.folder, run.unfinished)
@@ -51,7 +51,7 @@ def _verify(run: "StoredRun", model: str | None, weights: str | None, out: Conso
                 transferred += verifier.transfers(row)
         except ImageError as fault:
             faults += 1
-            out.write(one_line(f"{os.path.join(place, row['output'])}: {fault}") + "\n")
+            out.write(one_line(f"{os.path.join(place, row.output or '')}: {fault}") + "\n")
         out.advance()
     out.end_progress()
 

@@ -6,10 +6,11 @@ import zipfile
 from abc import abstractmethod
 from typing import IO, Any
 
+from ..disk import extension
 from ..errors import ImageError
 from .dataset import Dataset
 from .decode import open_image
-from .find import CAMERA_RAW, SIGNATURES, extension, has_image_extension, is_hidden
+from .kinds import is_hidden, is_image
 
 MOST_BYTES = 1 << 30  # of one member: the largest picture allowed, at 8 bytes a pixel
 CHECKED_FIRST = 1 << 24  # a larger member is unpacked only once its header has shown a picture within the limits
@@ -41,14 +42,10 @@ class Archive(Dataset):
         member = member.removeprefix("./")
         if not self.name(member) or any(map(is_hidden, self.name(member).split("/"))):
             return
-        if is_file and (has_image_extension(member) or self._starts_like_an_image(member, entry)):
+        if is_file and is_image(member, lambda: self._open(entry)):
             self.members[member], self._entries[member] = None, (entry, size)
         else:
             self.passed_over[(extension(member) or "no extension") if is_file else "link"] += 1
-
-    def _starts_like_an_image(self, member: str, entry: Any) -> bool:
-        with self._open(entry) as file:
-            return extension(member) not in CAMERA_RAW and SIGNATURES.match(file.read(16)) is not None
 
 
 class Zip(Archive):

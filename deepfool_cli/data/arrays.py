@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import UsageError, some_of
-from . import encode
 from .dataset import Dataset
-from .decode import check_limits
+from .decode import Content, check_limits
 from .layout import channel_axis, channels_last, check_values, whole_if_possible
 
 LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
@@ -66,23 +65,9 @@ class Arrays(Dataset):
         labels = _labels_among(arrays, name, count, path) or [None] * count
         self.members = {str(index): label for index, label in enumerate(labels)}
 
-    def read(self, member: str) -> bytes:
-        levels = self._levels(member)
-        return _netpbm(levels if levels.dtype == np.uint8 else np.rint(levels).astype(np.uint8))
-
-    def read_unrounded(self, member: str) -> bytes:
-        levels = whole_if_possible(self._levels(member))
-        return _netpbm(levels) if levels.dtype == np.uint8 else encode.npy(levels)
-
-    def _levels(self, member: str) -> NDArray[Any]:
+    def read(self, member: str) -> Content:
         (pixels,) = channels_last(self._images.rows(int(member), 1), self._axis)
-        return pixels if pixels.dtype == np.uint8 else 255 * pixels.astype(np.float32)
-
-
-def _netpbm(levels: NDArray[Any]) -> bytes:
-    """A PGM or PPM file."""
-    height, width, channels = levels.shape
-    return f"P{5 if channels == 1 else 6} {width} {height} 255\n".encode() + levels.tobytes()
+        return pixels if pixels.dtype == np.uint8 else whole_if_possible(255 * pixels.astype(np.float32))
 
 
 def _images_among(arrays: dict[str, _Array], chosen: str | None, path: str) -> str:

@@ -2,6 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .decode import Content
 
 Label = str | int  # a number is always a class's index
 
@@ -13,12 +17,8 @@ class Dataset(ABC):
         self.passed_over: Counter[str] = Counter()
 
     @abstractmethod
-    def read(self, member: str) -> bytes:
-        """As an image file."""
-
-    def read_unrounded(self, member: str) -> bytes:
-        """As an .npy file of grey levels, if no image file could hold them."""
-        return self.read(member)
+    def read(self, member: str) -> "Content":
+        """Quickest in the stored order, and from one thread at a time."""
 
     def name(self, member: str) -> str:
         """Its place in the mirrored tree. Numbers are padded, so that they sort."""

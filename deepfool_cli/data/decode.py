@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import pi_heif
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
+from ..disk import extension
 from ..errors import ImageError, reason
 from . import depth
-from .find import CAMERA_RAW, extension
+from .kinds import CAMERA_RAW
 
 MAX_PIXELS = 120_000_000
 MAX_ASPECT = 100
@@ -37,6 +38,7 @@ UPRIGHT = {
 }
 
 Pixels = NDArray[np.uint8]  # H x W x C
+Content = bytes | NDArray[Any]  # an image file, or H x W x C grey levels from an array
 
 pi_heif.register_heif_opener()
 
@@ -55,8 +57,9 @@ def to_pixels(image: Image.Image) -> Pixels:
     return np.atleast_3d(np.array(image))
 
 
-def read(source: str | bytes, channels: int, white_level: int | None = None) -> Picture:
-    data = file_bytes(source) if isinstance(source, str) else source
+def read(data: Content, channels: int, white_level: int | None = None) -> Picture:
+    if not isinstance(data, bytes):
+        return _of_levels(data, channels)
     with open_image(data) as image, _as_image_error():
         # A look at the low bytes costs a second decode, so a picture that is plainly bright enough goes without.
         if depth.has_low_bytes(image) and (white_level or np.asarray(image)[..., :3].max() <= depth.TOO_DARK >> 8):
@@ -66,11 +69,9 @@ def read(source: str | bytes, channels: int, white_level: int | None = None) -> 
         return decode(image, channels, white_level)
 
 
-def read_levels(data: bytes, channels: int, white_level: int | None = None) -> Picture:
-    """Also from what `Dataset.read_unrounded` gives."""
-    if not data.startswith(np.lib.format.MAGIC_PREFIX):
-        return read(data, channels, white_level)
-    levels = np.load(io.BytesIO(data))
+def _of_levels(levels: NDArray[Any], channels: int) -> Picture:
+    if levels.dtype == np.uint8:
+        return decode(to_pillow(levels), channels)
     if levels.shape[2] > channels:
         levels = (levels @ np.array(LUMA, np.float32))[..., None].clip(0, 255)
     return Picture(levels.repeat(channels // levels.shape[2], 2))
@@ -99,9 +100,11 @@ def open_image(source: str | bytes | IO[bytes]) -> Image.Image:
     return image
 
 
-def pixel_count(source: str | bytes) -> int:
+def pixel_count(data: Content) -> int:
     """From the header, or 0 if that cannot be read."""
-    with suppress(ImageError), open_image(source) as image:
+    if not isinstance(data, bytes):
+        return data.shape[0] * data.shape[1]
+    with suppress(ImageError), open_image(data) as image:
         return image.width * image.height
     return 0
 

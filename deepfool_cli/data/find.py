@@ -1,90 +1,159 @@
-"""Which files in a folder are images."""
+"""From the paths that a user gives to inputs, in order, and with their names in the output folder."""
 
+import io
 import os
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+
+from ..disk import extension, file_stamp
+from ..errors import UsageError, reason
+from ..results.manifest import is_run_folder
+from .dataset import Dataset
+from .inputs import DATASET, MEMBER, Input, Member
+from .kinds import has_image_extension, is_hidden, is_image
+
+MOST_OPEN_DATASETS = 64
 
 
-def _extensions(names: str) -> frozenset[str]:
-    return frozenset(f".{name}" for name in names.split())
+class Finder:
+    """Walks each real folder once, and counts what it passes over."""
 
+    def __init__(self, output_folder: str | None = None) -> None:
+        self.passed_over = Counter[str]()
+        self._output_folder = output_folder and os.path.realpath(output_folder)
+        self._walked = set[str]()
+        self._open = lru_cache(MOST_OPEN_DATASETS)(_open_dataset)
 
-EXTENSIONS = _extensions("jpg jpeg jpe jfif png apng webp avif heic heif tif tiff bmp gif ppm pgm pbm pnm jp2 j2k tga")
-# Most of these begin as a TIFF does, with a small preview where the picture would be.
-CAMERA_RAW = _extensions("dng cr2 cr3 nef nrw arw sr2 srf orf rw2 raf pef srw 3fr fff iiq erf kdc dcr mef mos rwl gpr")
-SIGNATURES = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|BM....\0\0\0\0|P[1-6]\s+\d+\s+\d|\0\0\0\x0cjP  "
-    rb"|....ftyp(?:avi[fs]|hei[cxms]|hev[cx]|m[is]f1)",
-    re.DOTALL,
-)
+    def named(self, arguments: Sequence[str]) -> Iterator[Input]:
+        """Named from the deepest folder that holds them all."""
+        for argument in arguments:
+            if not (os.path.lexists(argument) or is_dataset(argument) or self.at(argument).exists):
+                raise UsageError(f"{argument} does not exist")
+            if os.path.realpath(argument) == self._output_folder:
+                raise UsageError(f"{argument} cannot be both an input and the output folder")
+        paths = list(map(_absolute, arguments))
+        folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]
+        if len(paths) == 1 and is_dataset(paths[0]):  # alone, a data set is mirrored as a folder is
+            folders = paths
+        root = os.path.commonpath(folders or [os.sep])
+        return (item for path in paths for item in self._under(path, root))
 
+    def listed(self, stream: io.BufferedIOBase, separator: bytes) -> Iterator[Input]:
+        """As they arrive. They are named from the current directory, or from the root if they lie outside it."""
+        for entry in filter(bytes.strip, _entries(stream, separator)):
+            self._walked.clear()  # a stream may name a folder again, for what is new in it
+            yield from self._under(_absolute(os.fsdecode(entry)), os.getcwd())
 
-@dataclass
-class Search:
-    """Walks folders, each real folder once, and counts what it passes over."""
+    def at(self, path: str, name: str = "") -> Input:
+        """The one input that a user or a row names. It need not exist."""
+        match = MEMBER.fullmatch(path) if "#" in path else None
+        if not match or os.path.lexists(path):
+            return Input(path, name, file_stamp(path))
+        stamp = file_stamp(match["file"])
+        member = Member(match["dataset"], match["member"], partial(self._open, match["dataset"], *stamp))
+        return Input(path, name, stamp, member=member)
 
-    leaves_out: Callable[[str], bool] = lambda folder: False  # asked of the folders inside one that was named
-    passed_over: Counter[str] = field(default_factory=Counter)  # files, by extension
-    _walked: set[str] = field(default_factory=set)
+    def _under(self, path: str, root: str) -> Iterator[Input]:
+        def name(place: str) -> str:
+            return place.removeprefix(prefix).lstrip(os.sep)
 
-    def walk(self, folder: str) -> Iterator[str]:
-        """The images under `folder` in name order.
-
-        What cannot be listed or opened is yielded too, so that it becomes an error row and is not lost.
-        """
-        return self._walk(folder, os.path.join(os.path.realpath(folder), ""))
-
-    def forget(self) -> None:
-        self._walked.clear()
+        prefix = os.path.join(root, "")
+        if os.path.isdir(path):
+            inside = os.path.join(os.path.realpath(path), "")
+            yield from (Input(file, name(file), file_stamp(file)) for file in self._walk(path, inside))
+        elif file := is_dataset(path):
+            stamp = file_stamp(file)
+            reopen = partial(self._open, path, *stamp)
+            dataset = reopen()
+            self.passed_over += dataset.passed_over
+            for key, label in dataset.members.items():
+                place = os.path.join(path, dataset.name(key))
+                yield Input(f"{path}#{key}", name(place), stamp, label, Member(path, key, reopen))
+        else:
+            item = self.at(path, name(path))
+            yield item._replace(label=item.member.open().members.get(item.member.name)) if item.member else item
 
     def _walk(self, folder: str, root: str) -> Iterator[str]:
+        """In name order. What cannot be listed or opened is yielded too, so that it gets an error row."""
         if (real := os.path.realpath(folder)) in self._walked:
             return
         self._walked.add(real)
         try:
             with os.scandir(folder) as listing:
-                entries = sorted(listing, key=lambda entry: entry.name)
+                entries = sorted((entry for entry in listing if not is_hidden(entry.name)), key=lambda e: e.name)
         except OSError:
             yield folder
             return
         for entry in entries:
-            if is_hidden(entry.name):
-                continue
             # is_dir() raises on a link that leads to itself; os.path answers False.
             if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                if not (entry.is_symlink() and _comes_anyway(entry.path, root)) and not self.leaves_out(entry.path):
+                if self._is_walked_into(entry, root):
                     yield from self._walk(entry.path, root)
-            elif has_image_extension(entry.name) or _starts_like_an_image(entry.path):
+            elif has_image_extension(entry.name) or _holds_an_image(entry.path):
                 yield entry.path
             else:
                 self.passed_over[extension(entry.name) or "no extension"] += 1
 
-
-def extension(name: str) -> str:
-    return os.path.splitext(name)[1].lower()
-
-
-def has_image_extension(name: str) -> bool:
-    return name[name.rfind(".") :].lower() in EXTENSIONS
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+    def _is_walked_into(self, folder: os.DirEntry[str], root: str) -> bool:
+        real = os.path.realpath(folder)
+        # The walk may reach a link's folder by its real name anyway, which stays the same when the link moves.
+        comes_anyway = (real + os.sep).startswith(root) and not any(map(is_hidden, real[len(root) :].split(os.sep)))
+        if real == self._output_folder or (folder.is_symlink() and comes_anyway):
+            return False
+        if is_run := is_run_folder(real):
+            self.passed_over["run folder"] += 1
+        return not is_run
 
 
-def _comes_anyway(link: str, root: str) -> bool:
-    """Whether the walk reaches the link's folder by its real name, which stays the same when the link moves."""
-    target = os.path.join(os.path.realpath(link), "")
-    return target.startswith(root) and not any(map(is_hidden, target.removeprefix(root).split(os.sep)))
+def is_dataset(path: str) -> str | None:
+    """The file, if `path` names a data set, or with FILE.npz:NAME an array in one."""
+    match = DATASET.fullmatch(path)
+    return match["file"] if match and os.path.isfile(match["file"]) else None
 
 
-def _starts_like_an_image(path: str) -> bool:
-    if extension(path) in CAMERA_RAW or not os.path.isfile(path):  # opening a FIFO would wait for ever
-        return False
+def _open_dataset(path: str, *stamp: object) -> Dataset:
+    """The stamp only keeps a cache from giving a file that has changed."""
+    from .archives import Tar, Zip
+    from .arrays import Arrays
+    from .parquet import Parquet
+
+    match = DATASET.fullmatch(path)
+    assert match
+    file, kind = match["file"], match["kind"].lower()
+    if match["array"] and kind != "npz":
+        raise UsageError(f"{path}: only an .npz file has parts to choose from")
     try:
-        with open(path, "rb", buffering=0) as file:
-            return SIGNATURES.match(file.read(16)) is not None
-    except OSError:
-        return False
+        if kind in ("npz", "npy"):
+            return Arrays(file, match["array"])
+        return Parquet(file) if kind == "parquet" else Zip(file) if kind == "zip" else Tar(file)
+    except UsageError:
+        raise
+    except Exception as error:  # each container's library reports damage in its own way
+        raise UsageError(f"cannot read {file}: {reason(error)}") from error
+
+
+def _holds_an_image(path: str) -> bool:
+    with suppress(OSError):
+        return os.path.isfile(path) and is_image(path, lambda: open(path, "rb"))  # a FIFO would wait for ever
+    return False
+
+
+def _entries(stream: io.BufferedIOBase, separator: bytes) -> Iterator[bytes]:
+    def cleaned(entry: bytes) -> bytes:
+        return entry.removeprefix(b"\xef\xbb\xbf").removesuffix(b"\r") if separator == b"\n" else entry
+
+    rest = b""
+    while chunk := stream.read1():
+        if separator != b"\0" and b"\0" in chunk:
+            raise UsageError("the list of files has NUL bytes: add -0, or save it as UTF-8")
+        *entries, rest = (rest + chunk).split(separator)
+        yield from map(cleaned, entries)
+    yield cleaned(rest)
+
+
+def _absolute(path: str) -> str:
+    # Links stay as they were given, but `link/..` only means something once the link is followed.
+    parent, dots, rest = (path + os.sep).rpartition(os.sep + os.pardir + os.sep)
+    return os.path.abspath(os.path.join(os.path.realpath(parent + dots), rest) if dots else path)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +10,6 @@ from PIL import Image
 
 from ..errors import ImageError, UsageError
 from .decode import Pixels, to_pillow, to_pixels
-
-if TYPE_CHECKING:
-    from ..models.own_preprocessing import OwnView
 
 # Where a crop starts in a side that is longer, as torchvision, transformers and hand-written code have it.
 CENTRINGS: dict[str, Callable[[int, int], int]] = {
@@ -24,6 +21,15 @@ INTERPOLATIONS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resamp
 MOST_STD = 4  # a larger one can only be meant for pixels from 0 to 255
 
 
+class OwnView(Protocol):
+    """Someone else's function."""
+
+    @property
+    def reverses_channels(self) -> bool: ...
+    def model_input(self, image: Image.Image) -> Any: ...
+    def __call__(self, pixels: Pixels) -> NDArray[np.float32]: ...
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     resize: int | tuple[int, int]  # the short side, or height and width
@@ -33,7 +39,7 @@ class Preprocessing:
     std: tuple[float, ...]
     # Someone else's function, which then decides what the model sees. The rest only says roughly what it does.
     preprocess: str | None = None
-    own_view: "OwnView | None" = field(default=None, compare=False)
+    own_view: OwnView | None = field(default=None, compare=False)
     fits_long_side: bool = False
     rounds_sides: bool = False
     centring: str = "round"
@@ -55,7 +61,8 @@ class Preprocessing:
 
     def as_json(self) -> dict[str, Any]:
         fields = asdict(replace(self, own_view=None))
-        return {name: value for name, value in fields.items() if value != getattr(Preprocessing, name, ())}
+        given = {name: value for name, value in fields.items() if value != getattr(Preprocessing, name, ())}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
 
     @property
     def channels(self) -> int:

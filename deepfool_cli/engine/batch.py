@@ -9,10 +9,10 @@ from enum import IntEnum
 
 from torch import Tensor
 
-from .files.canvas import Rendering
-from .files.source import Source
 from .gains import Gains
-from .records import Rows
+from .records import Record
+from .spaces.canvas import Rendering
+from .spaces.source import Source
 
 
 class Fault(IntEnum):
@@ -24,15 +24,14 @@ class Fault(IntEnum):
 
 
 @dataclass(frozen=True)
-class Clean(Rows):
+class Clean(Record):
     """The unperturbed image. Written once, by `Judge.meet`."""
 
     sources: list[Source]
     x: Tensor  # [N, C, H, W]: what the model sees of the source
     activations: Tensor  # [N, layers, units]: see `Probe`
-    subset_pixels: Tensor | None  # see `PixelSubset`; None where every file holds exactly the model's input
     resized: Tensor  # the model sees the file through a resize
-    has_second_route: Tensor  # and the file must also fool it when loaded as a tensor, or run in half precision
+    has_views: Tensor  # the file must fool it in other ways too; see views.py
     logits: Tensor  # [N, classes]
     top_class: Tensor
     probability: Tensor
@@ -40,7 +39,7 @@ class Clean(Rows):
 
 
 @dataclass(frozen=True)
-class Rivals(Rows):
+class Rivals(Record):
     """The classes that may take over, each [N, K]. Written once, by `Judge.meet`."""
 
     classes: Tensor
@@ -48,7 +47,7 @@ class Rivals(Rows):
 
 
 @dataclass(frozen=True)
-class Survey(Rows):
+class Survey(Record):
     """What the gradients have shown of the model around this image. A step may hand back a new one."""
 
     slopes: Tensor  # [N, K]: the dual norm of each gap's gradient, as last measured or estimated
@@ -56,8 +55,8 @@ class Survey(Rows):
 
 
 @dataclass(frozen=True)
-class Point(Rows):
-    """A perturbed image. Made by `render`, from a step."""
+class Point(Record):
+    """A perturbed image. Made by a `Space`, from a step."""
 
     r: Tensor  # [N, C, H, W]: the perturbation before it is rounded and clipped
     cap: Tensor  # the most that one value may change
@@ -65,11 +64,12 @@ class Point(Rows):
     renderings: list[Rendering | None]  # the file, where it differs from `seen`
     l2: Tensor  # of the file against the source
     linf: Tensor
+    size: Tensor  # whichever of those two is in the run's norm
     writable: Tensor  # the output format can hold it
 
 
 @dataclass(frozen=True)
-class Verdict(Rows):
+class Verdict(Record):
     """What the float32 logits say of the current point. Made by `Judge`."""
 
     logits: Tensor  # [N, classes]
@@ -78,12 +78,12 @@ class Verdict(Rows):
     lead: Tensor  # how far past the boundary the logits are
     fooled: Tensor
     least_tie: Tensor  # the size of the smallest point at which another class has drawn level
-    route_gap: Tensor  # how far the second route was behind the first when last checked
+    view_lag: Tensor  # the logits by which the weakest view was behind when last checked
     fault: Tensor
 
 
 @dataclass(frozen=True)
-class Best(Rows):
+class Best(Record):
     """The smallest point that has fooled the model. Made by `Judge`."""
 
     point: Point  # of infinite size until there is one
@@ -97,7 +97,7 @@ class Best(Rows):
 
 
 @dataclass(frozen=True)
-class Cost(Rows):
+class Cost(Record):
     """Counted by the loop."""
 
     iterations: Tensor
@@ -106,7 +106,7 @@ class Cost(Rows):
 
 
 @dataclass(frozen=True)
-class Batch(Rows):
+class Batch(Record):
     clean: Clean
     rivals: Rivals
     survey: Survey

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from .records import Rows, pick
+from .records import Record, pick
 
 ENOUGH_STEPS = 8
 
 
 @dataclass(frozen=True)
-class Gains(Rows):
+class Gains(Record):
     """Kept by the loop, for any stage that says which gradient it followed."""
 
     # The step that is waiting for its verdict: its classes, the gap before it, and the sign of its promise, or 0.

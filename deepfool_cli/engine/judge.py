@@ -1,47 +1,42 @@
 """Reading the float32 logits: who each image's rivals are, whether it is fooled, and its best point so far."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..data.decode import to_pillow
 from ..network.passes import Network
 from ..settings import Settings
 from .batch import Batch, Best, Clean, Cost, Fault, Point, Rivals, Survey, Verdict
-from .files.render import Spread
-from .files.source import Source
-from .files.subset import stacked
 from .gains import Gains
 from .norms import NORMS
 from .records import pick, where_true
-from .step_size import NO_CAP
+from .spaces.source import Source
+from .spaces.space import Map, space_for
+from .spaces.step_size import NO_CAP
+from .views import View, views_of
 
 OUT_OF_THE_RACE = 1e3  # logits
 
 
-@dataclass(frozen=True)
 class Judge:
-    network: Network
-    settings: Settings
-    target: int | None
-    spread: Spread
+    def __init__(
+        self, network: Network, settings: Settings, target: int | None, class_names: Sequence[str], run_each: Map
+    ) -> None:
+        self.network, self.settings, self.target = network, settings, target
+        self.class_names, self.run_each = class_names, run_each
+        self.norm, self.space = NORMS[settings.norm], space_for(settings)
+        self._views = views_of(network) if self.space.on_grid else []
 
     def meet(self, sources: list[Source], x: Tensor, logits: Tensor, activations: Tensor) -> Batch:
         """New images, from their clean logits."""
         top_class, zero = logits.argmax(1), logits.new_zeros(len(x))
-        no, count = zero.bool(), zero.long()
-        subsets = None
-        if self.settings.size == "original" or self.settings.evaluates:
-            subsets = stacked([source.pixel_subset.pixels for source in sources], x.device)
-        canvases = [source.canvas for source in sources]
-        resized = no.new_tensor([bool(canvas and canvas.resizes) for canvas in canvases])
-        in_half = self.network.in_half is not None and self.settings.size == "original"
-        two_routes = no.new_tensor([bool(canvas and (canvas.has_tensor_route or in_half)) for canvas in canvases])
+        no, count, far = zero.bool(), zero.long(), zero + torch.inf
+        resized = no.new_tensor([bool(source.canvas and source.canvas.resizes) for source in sources])
+        has_views = no.new_tensor([any(_applies(view, source) for view in self._views) for source in sources])
         tolerance = self.network.tolerance(logits)
-        answer = (logits, top_class, _confidence(logits), tolerance)
-        clean = Clean(sources, x, activations, subsets, resized, two_routes, *answer)
+        clean = Clean(sources, x, activations, resized, has_views, logits, top_class, _confidence(logits), tolerance)
 
         classes = self._rival_classes(sources, top_class, logits)
         leader, gaps = self._gaps(top_class, classes, logits, zero)
@@ -50,40 +45,40 @@ class Judge:
         fault = _note(fault, (labels >= 0) & (labels != top_class), Fault.WRONG_LABEL)
         fault = fault if self.target is None else _note(fault, top_class == classes[:, 0], Fault.ALREADY_TARGET)
 
-        point = Point(torch.zeros_like(x), zero + NO_CAP, x, [None] * len(x), zero, zero, no)
+        point = Point(torch.zeros_like(x), zero + NO_CAP, x, [None] * len(x), zero, zero, zero, no)
         return Batch(
             clean,
             Rivals(classes, gaps),
             Survey(self._estimated_slopes(top_class, classes), no),
             point,
-            Verdict(logits, leader, gaps, -gaps.amin(1), no, zero + torch.inf, zero, fault),
-            Best(replace(point, l2=zero + torch.inf, linf=zero + torch.inf), count - 1, zero, zero),
+            Verdict(logits, leader, gaps, -gaps.amin(1), no, far, zero, fault),
+            Best(replace(point, l2=far, linf=far, size=far), count - 1, zero, zero),
             Cost(count, count, zero.double()),
             Gains.none(zero),
         )
 
     def __call__(self, batch: Batch, logits: Tensor, stuck: Tensor) -> Batch:
         """The batch with the verdict on its current point. `stuck` marks the images that could not take a step."""
-        clean, point, best, norm = batch.clean, batch.point, batch.best, NORMS[self.settings.norm]
-        fault = _note(
-            _note(batch.verdict.fault, stuck, Fault.BAD_GRADIENT), ~logits.isfinite().all(1), Fault.BAD_LOGITS
-        )
+        clean, point, best = batch.clean, batch.point, batch.best
+        fault = _note(batch.verdict.fault, stuck, Fault.BAD_GRADIENT)
+        fault = _note(fault, ~logits.isfinite().all(1), Fault.BAD_LOGITS)
         lead, (first, second) = self._lead(batch, logits), logits.topk(2).values.T
         fooled = (lead.minimum(first - second) > clean.tolerance) & (fault == Fault.NONE)
-        route_gap = batch.verdict.route_gap
+        view_lag = batch.verdict.view_lag
 
-        improved = fooled & point.writable & norm.smaller(point, best.point)
-        if self.settings.size == "original" and (rows := where_true(improved & clean.has_second_route)):
-            second_lead = self._lead_by_second_route(batch[rows])
-            fooled[rows], route_gap = second_lead > clean.tolerance[rows], route_gap.clone()
-            route_gap[rows] = (lead[rows] - second_lead).nan_to_num(0).clamp_min(0)
-        if any(flags := (improved := improved & fooled).tolist()):
-            new = Best(point, logits.argmax(1), _confidence(logits), lead - route_gap)
+        improved = fooled & point.writable & self.norm.smaller(point, best.point)
+        if rows := where_true(improved & clean.has_views):
+            least_lead = self._least_lead_in_views(batch[rows])
+            fooled[rows], view_lag = least_lead > clean.tolerance[rows], view_lag.clone()
+            view_lag[rows] = (lead[rows] - least_lead).nan_to_num(0).clamp_min(0)
+        improved = improved & fooled
+        if any(flags := improved.tolist()):
+            new = Best(point, logits.argmax(1), _confidence(logits), lead - view_lag)
             best = new if all(flags) else new.where(improved, best)
 
-        leader, gaps = self._gaps(clean.top_class, batch.rivals.classes, logits, route_gap)
-        least_tie = batch.verdict.least_tie.minimum(norm.size(point, on_grid=False).where(lead >= 0, torch.inf))
-        verdict = Verdict(logits, leader, gaps, lead - route_gap, fooled, least_tie, route_gap, fault)
+        leader, gaps = self._gaps(clean.top_class, batch.rivals.classes, logits, view_lag)
+        least_tie = batch.verdict.least_tie.minimum(point.size.where(lead >= 0, torch.inf))
+        verdict = Verdict(logits, leader, gaps, lead - view_lag, fooled, least_tie, view_lag, fault)
         return replace(batch, verdict=verdict, best=best, gains=batch.gains.after(logits, clean.tolerance))
 
     def retires(self, batch: Batch) -> Tensor:
@@ -91,8 +86,7 @@ class Judge:
         failed = batch.verdict.fault != Fault.NONE
         if not self.settings.radii:
             return failed
-        found = NORMS[self.settings.norm].size(batch.best.point, on_grid=False)
-        return failed | ((found / 255).double() <= self.settings.radii[0])
+        return failed | ((batch.best.point.size / 255).double() <= self.settings.radii[0])
 
     def _rival_classes(self, sources: list[Source], top_class: Tensor, logits: Tensor) -> Tensor:
         if self.target is not None:
@@ -106,9 +100,9 @@ class Judge:
             return torch.ones_like(rivals, dtype=torch.float32)
         return torch.cdist(head[top_class], head, compute_mode="donot_use_mm_for_euclid_dist").gather(1, rivals)
 
-    def _gaps(self, top_class: Tensor, rivals: Tensor, logits: Tensor, route_gap: Tensor) -> tuple[Tensor, Tensor]:
+    def _gaps(self, top_class: Tensor, rivals: Tensor, logits: Tensor, view_lag: Tensor) -> tuple[Tensor, Tensor]:
         """The class to beat, and how far each rival is behind it."""
-        scores, ahead = logits.gather(1, rivals), (route_gap + self.settings.margin)[:, None]
+        scores, ahead = logits.gather(1, rivals), (view_lag + self.settings.margin)[:, None]
         if self.target is None and not self.settings.margin:
             return top_class, pick(logits, top_class)[:, None] + ahead - scores
         # A target, or a class that must lead by a margin, has to beat whichever other class is highest.
@@ -125,19 +119,19 @@ class Judge:
         new = _without(logits, batch.clean.top_class).argmax(1) if self.target is None else batch.rivals.classes[:, 0]
         return pick(logits, new) - _without(logits, new).amax(1) - self.settings.margin
 
-    def _lead_by_second_route(self, batch: Batch) -> Tensor:
-        """A resized file must also fool the model when it is loaded as a tensor rather than by Pillow. For a
-        transformers model that was saved in half precision, it must also fool that."""
-        files, in_half = zip(batch.clean.sources, batch.point.renderings, strict=True), self.network.in_half
+    def _least_lead_in_views(self, batch: Batch) -> Tensor:
+        least, sources = torch.full_like(batch.point.cap, torch.inf), batch.clean.sources
+        for view in self._views:
+            if rows := [row for row, source in enumerate(sources) if _applies(view, source)]:
+                canvases = [sources[row].canvas for row in rows]
+                seen = self.run_each(view.of_file, canvases, [batch.point.renderings[row] for row in rows])
+                logits = view.logits(torch.stack(list(seen)).to(least.device))
+                least[rows] = least[rows].minimum(self._lead(batch[rows], logits))
+        return least
 
-        def second(file: Any) -> Tensor:
-            canvas, pixels = file[0].canvas, file[1].pixels
-            if in_half:
-                return in_half(canvas.preprocessing.own_view.model_input(to_pillow(pixels)))
-            return canvas.tensor_view(pixels)
 
-        found = torch.stack(list(self.spread(second, files))).to(self.network.device)
-        return self._lead(batch, found if in_half else self.network.run(found).logits)
+def _applies(view: View, source: Source) -> bool:
+    return source.canvas is not None and view.applies(source.canvas)
 
 
 def _note(faults: Tensor, happened: Tensor, fault: Fault) -> Tensor:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import compress
 from typing import Any, NamedTuple
@@ -10,88 +10,63 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import ImageError, UsageError
+from ..errors import ImageError, UsageError, reason
 from ..network.devices import is_out_of_memory
 from ..network.probe import Probe
 from .batch import Batch, Cost
-from .files.render import render
-from .files.source import Source
-from .files.subset import stacked
 from .judge import Judge
 from .methods import plan
 from .methods.stage import Stage
 from .outcome import Outcome, outcomes
-from .records import Rows
+from .records import Record
+from .spaces.source import Source
+from .spaces.subset import stacked
 
 log = logging.getLogger(__name__)
 
 
-class Room(NamedTuple):
-    """What a batch can still take. The last image may overrun `pixels`."""
-
-    images: int
-    pixels: int
-    idle: bool  # the batch is empty
-
-
-Refill = Callable[[Room], list[Source]]
-Rounds = Generator[list[Outcome], None, None]  # who finished in each
-Loop = Callable[[Refill], Rounds]
-
-
-def fill(take: Callable[[bool], Source | None], room: Room) -> list[Source]:
-    """take(idle) gives the next image, or None. Unless the loop is idle, None may also mean "none is ready yet"."""
-    sources: list[Source] = []
-    pixels = room.pixels
-    while len(sources) < room.images and pixels > 0 and (source := take(room.idle and not sources)):
-        sources.append(source)
-        pixels -= source.pixel_count
-    return sources
+Refill = Callable[[int], list[Source] | None]  # up to so many more images, or None once they have run out
 
 
 class Group(NamedTuple):
     """The images that are in one stage, with that stage's state."""
 
     batch: Batch
-    state: Rows
+    state: Record
     stuck: Tensor
 
 
 Groups = dict[Stage[Any], Group]
 
 
-def deepfool(refill: Refill, judge: Judge, batch_size: int, pixel_budget: int) -> Rounds:
-    """Attack until the images run out. As images finish, their slots go to the next ones."""
-    stages = plan(judge.settings)
-    groups: Groups = {}
-    put_back, full_size = deque[Source](), batch_size
-    while True:
-        sources = [source for group in groups.values() for source in group.batch.clean.sources]
-        held = len(sources)
-        room = Room(batch_size - held, pixel_budget - sum(source.pixel_count for source in sources), not held)
-        if put_back:
-            sources += fill(lambda _: put_back.popleft() if put_back else None, room)
-        elif room.idle or batch_size > 1:  # a full batch asks too, so that lanes keep their turns
-            sources += refill(room)
-        if not sources:
-            return
+def deepfool(refill: Refill, judge: Judge, batch_size: int) -> Iterator[list[Outcome]]:
+    """Yields those who finish in each round. Their slots go to the next images."""
+    stages, groups = plan(judge.settings), Groups()
+    put_back, full_size, has_more = deque[Source](), batch_size, True
+    while has_more or groups or put_back:
+        held = [source for group in groups.values() for source in group.batch.clean.sources]
+        room = batch_size - len(held)
+        newcomers = [put_back.popleft() for _ in range(min(room, len(put_back)))]
+        if has_more and room > 0 and not newcomers:
+            found = refill(room)
+            newcomers, has_more = found or [], found is not None
+        sources, finished = held + newcomers, list[Outcome]()
         try:
-            finished, groups = advance(groups, sources[held:], stages, judge)
-        except ImageError as error:
-            if len(sources) == 1:
-                finished, groups, batch_size = [Outcome(sources[0], "error", str(error), {})], {}, full_size
-            else:  # halve the batch until the image that the model fails on is alone
-                finished, groups, batch_size = [], {}, len(sources) // 2
-                put_back.extendleft(reversed(sources))
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
+            if sources:
+                finished, groups = advance(groups, newcomers, stages, judge)
+        except (ImageError, RuntimeError, MemoryError) as error:
+            groups = {}
+            if not (lacks_memory := is_out_of_memory(error)) and not isinstance(error, ImageError):
                 raise
-            if len(sources) == 1:
+            if len(sources) > 1:  # halve the batch until it fits, or the image that the model fails on is alone
+                batch_size = len(sources) // 2
+                full_size = batch_size if lacks_memory else full_size
+                log.log(logging.INFO if lacks_memory else logging.DEBUG, "%s: halving the batch", reason(error))
+                put_back.extendleft(reversed(sources))
+            elif lacks_memory:
                 raise UsageError(f"{judge.network.device} has too little free memory for one image") from error
-            batch_size = full_size = len(sources) // 2
-            log.info("out of memory: going on with a batch size of %d", batch_size)
-            put_back.extendleft(reversed(sources))
-            finished, groups = [], {}
+            else:
+                finished, batch_size = [Outcome.error(sources[0].ticket, error, sources[0].label)], full_size
         if put_back and not groups:  # out here, the failed round's tensors have been let go
             torch.cuda.empty_cache()
         yield finished
@@ -113,12 +88,12 @@ def advance(
             states, end = [group.state, *states], end - len(group.batch)
         if not states:
             continue
-        state = stage.review(part := batch[rows], Rows.join(states))
+        state = stage.review(part := batch[rows], Record.join(states))
         done = (stage.done(part, state) | retired[rows]).tolist()
         passing = list(compress(rows, done))
         if staying := [index for index, is_done in enumerate(done) if not is_done]:
             moved[stage] = _step(stage, part[staying], state[staying], probe[[rows[i] for i in staying]], judge)
-    return outcomes(batch[passing], judge.settings) if passing else [], moved
+    return outcomes(batch[passing], judge) if passing else [], moved
 
 
 def _look(groups: list[Group], newcomers: list[Source], judge: Judge) -> tuple[Batch, Probe]:
@@ -137,20 +112,17 @@ def _look(groups: list[Group], newcomers: list[Source], judge: Judge) -> tuple[B
     return Batch.join(parts), probe
 
 
-def _step(stage: Stage[Any], batch: Batch, state: Rows, probe: Probe, judge: Judge) -> Group:
+def _step(stage: Stage[Any], batch: Batch, state: Record, probe: Probe, judge: Judge) -> Group:
     step, state = stage.step(batch, state, probe)
     r, cap = step.r, step.cap
     stuck = ~(r.flatten(1).sum(1) + cap).isfinite()
     r, cap = r.nan_to_num(0, 0, 0), cap.masked_fill(stuck, 0)
-    on_grid = judge.settings.on_grid and not stage.in_floats
-    writable = on_grid == judge.settings.on_grid
-    point = render(batch.clean, r, cap, on_grid, writable, stage.in_own_pixels, judge.spread)
+    point = stage.space.render(batch.clean, r, cap, stage.space.on_grid == judge.space.on_grid, judge.run_each)
     taken, cost, gains = probe.gradients_taken, batch.cost, batch.gains
     searched = cost.searched if step.searched is None else step.searched
     cost = Cost(cost.iterations + (taken > 0) * stage.iterates, cost.gradients + taken, searched)
     if step.slope:
         rival, w = step.slope
-        gains = gains.expecting(
-            rival, batch.verdict.leader, batch.verdict.logits, (point.seen - batch.point.seen).mul_(w).sum((1, 2, 3))
-        )
+        promised = (point.seen - batch.point.seen).mul_(w).sum((1, 2, 3))
+        gains = gains.expecting(rival, batch.verdict.leader, batch.verdict.logits, promised)
     return Group(replace(batch, point=point, survey=step.survey or batch.survey, cost=cost, gains=gains), state, stuck)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .batch import Point
-from .files.own_pixels import Room
 from .records import per_image
-from .step_size import NO_CAP, StepSizer
+from .spaces.space import Bounds
+from .spaces.step_size import NO_CAP, StepSizer
 
 L2_STRIDE = 2  # on a sphere, a step turns r less than a step of signs does
 PROJECTION_PASSES = 2
@@ -29,11 +29,11 @@ class Norm(ABC):
         """That step."""
 
     @abstractmethod
-    def heading(self, w: Tensor, r: Tensor, room: Room) -> Tensor:
+    def heading(self, w: Tensor, r: Tensor, room: Bounds) -> Tensor:
         """The direction of a descent's step from r, within a radius. It is zero where w is."""
 
     @abstractmethod
-    def projected(self, r: Tensor, radius: Tensor, room: Room) -> Tensor:
+    def projected(self, r: Tensor, radius: Tensor, room: Bounds) -> Tensor:
         """The nearest point within the radius and the room."""
 
     @abstractmethod
@@ -47,10 +47,6 @@ class Norm(ABC):
     @abstractmethod
     def step(self, sizer: StepSizer, gain: Tensor, keep: Tensor, cap: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
         """The new r and its cap: `keep` times the old r, plus a step with this gain, cut back to `radius`."""
-
-    @abstractmethod
-    def size(self, point: Point, on_grid: bool) -> Tensor:
-        """One number by which to measure progress."""
 
     @abstractmethod
     def smaller(self, point: Point, other: Point) -> Tensor: ...
@@ -68,11 +64,11 @@ class L2(Norm):
     def direction(self, w: Tensor) -> Tensor:
         return w / per_image(self.of(w))
 
-    def heading(self, w: Tensor, r: Tensor, room: Room) -> Tensor:
+    def heading(self, w: Tensor, r: Tensor, room: Bounds) -> Tensor:
         w = w * torch.where(w > 0, r < room[1], r > room[0])  # or most of the step could go on values that are stuck
         return w * per_image(L2_STRIDE / self.of(w).clamp_min(1e-30))
 
-    def projected(self, r: Tensor, radius: Tensor, room: Room) -> Tensor:
+    def projected(self, r: Tensor, radius: Tensor, room: Bounds) -> Tensor:
         """clip(t r). Each pass raises t to use what clipping has left of the radius, and none overshoots."""
         t = (radius / self.of(r).clamp_min(1e-30)).clamp_max(1)
         for _ in range(PROJECTION_PASSES):
@@ -94,16 +90,11 @@ class L2(Norm):
         r = sizer.step(sizer.w, gain, keep, cap)
         return r * per_image((radius / self.of(r)).clamp_max(1)), self.cap_of(r)
 
-    def size(self, point: Point, on_grid: bool) -> Tensor:
-        return point.l2
-
     def smaller(self, point: Point, other: Point) -> Tensor:
         return point.l2 < other.l2
 
 
 class Linf(Norm):
-    """On the grid, L∞ moves in whole levels. Changing fewer values is the progress in between."""
-
     order = torch.inf
 
     def of(self, r: Tensor) -> Tensor:
@@ -115,10 +106,10 @@ class Linf(Norm):
     def direction(self, w: Tensor) -> Tensor:
         return w.sign()
 
-    def heading(self, w: Tensor, r: Tensor, room: Room) -> Tensor:
+    def heading(self, w: Tensor, r: Tensor, room: Bounds) -> Tensor:
         return w.sign() + 0 * w  # NaN stays NaN
 
-    def projected(self, r: Tensor, radius: Tensor, room: Room) -> Tensor:
+    def projected(self, r: Tensor, radius: Tensor, room: Bounds) -> Tensor:
         return r.clamp_min(-per_image(radius)).clamp_max_(per_image(radius)).clamp_(*room)
 
     def least_cap(self, sizer: StepSizer, gain: Tensor) -> Tensor:
@@ -130,11 +121,8 @@ class Linf(Norm):
     def step(self, sizer: StepSizer, gain: Tensor, keep: Tensor, cap: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
         cap = cap.minimum(radius)
         # At one level, all that is left to shrink is how many values change. And a resize would blur the signs.
-        largest_first = ((cap <= 1) & sizer.on_grid) | sizer.resized
+        largest_first = ((cap <= 1) & sizer.space.on_grid) | sizer.resized
         return sizer.step(torch.where(per_image(largest_first), sizer.w, sizer.w.sign()), gain, keep, cap), cap
-
-    def size(self, point: Point, on_grid: bool) -> Tensor:
-        return point.linf + point.l2 / point.r[0].numel() ** 0.5 if on_grid else point.linf
 
     def smaller(self, point: Point, other: Point) -> Tensor:
         return (point.linf < other.linf) | ((point.linf == other.linf) & (point.l2 < other.l2))

@@ -1,19 +1,16 @@
 """What the attack found for one image."""
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from numpy.typing import NDArray
 
 from ..data import encode
 from ..data.decode import Picture
-from ..settings import Settings, Status
+from ..results.rows import Row, Status
+from ..settings import Settings
 from .batch import Batch, Fault
-from .distance import distance
-from .files.source import Source
-from .norms import NORMS
+from .judge import Judge
 
 FAULTS: dict[int, tuple[Status, str]] = {
     Fault.WRONG_LABEL: ("misclassified", "wrong before the attack"),
@@ -23,84 +20,23 @@ FAULTS: dict[int, tuple[Status, str]] = {
 }
 
 
-@dataclass(frozen=True)
-class Outcome:
-    source: Source
-    status: Status
-    message: str | None
-    metrics: dict[str, Any]  # by their column in results.csv; one that does not exist is left out
-    image: NDArray[Any] | None = None  # H x W x C: uint8, or float32 in [0, 1]
+class Outcome(NamedTuple):
+    ticket: int
+    row: Row
+    example: Picture | None = None  # uint8, or float32 in [0, 1]
     jpeg: bytes | None = None
 
+    @classmethod
+    def error(cls, ticket: int, error: Exception, label: int | None = None) -> "Outcome":
+        return cls(ticket, Row(status="error", message=str(error), label=label))
+
     def file(self) -> bytes | None:
-        if self.image is None or self.jpeg:
+        if self.example is None or self.jpeg:
             return self.jpeg
-        if self.image.dtype.kind == "f":
-            return encode.npy(self.image)
-        return encode.png(Picture(self.image, self.source.icc_profile))
+        return encode.npy(self.example.pixels) if self.example.pixels.dtype.kind == "f" else encode.png(self.example)
 
 
-def outcomes(batch: Batch, settings: Settings) -> list[Outcome]:
-    norm, clean, best = NORMS[settings.norm], batch.clean, batch.best.point
-    x, change = clean.x.flatten(1).double(), (best.seen - clean.x).flatten(1).double()
-    has_own_file = clean.resized | settings.on_grid
-    always = _by_image(
-        clean_class=clean.top_class,
-        clean_prob=clean.probability,
-        iterations=batch.cost.iterations,
-        gradients=batch.cost.gradients,
-    )
-    searches = _by_image(
-        fault=batch.verdict.fault,
-        reached=distance(clean, batch.point, norm),
-        radius=batch.cost.searched,
-        least_tie=batch.verdict.least_tie / 255,
-        misled=batch.gains.mislead,
-    )
-    once_fooled = _by_image(
-        l2=best.l2.double().where(has_own_file, change.norm(dim=1)) / 255,
-        linf=best.linf.double().where(has_own_file, change.abs().amax(1)) / 255,
-        l2_model=change.norm(dim=1) / 255,
-        linf_model=change.abs().amax(1) / 255,
-        rho=norm.of(change) / norm.of(x),
-        distance=distance(clean, best, norm),
-        adv_class=batch.best.top_class,
-        adv_prob=batch.best.probability,
-    )
-    crops = best.seen.to(torch.uint8) if settings.on_grid else best.seen / 255
-    results = []
-    for source, metrics, search, found, crop, rendering in zip(
-        clean.sources,
-        always,
-        (_Search(**search) for search in searches),
-        once_fooled,
-        crops.permute(0, 2, 3, 1).contiguous().cpu().numpy(),
-        best.renderings,
-        strict=True,
-    ):
-        least = found["distance"] if found["adv_class"] >= 0 else math.inf
-        metrics |= search.findings(least, settings)
-        if _is_example(least, settings):
-            if found["rho"] == torch.inf:  # the source is all black
-                del found["rho"]
-            image, jpeg = (rendering.pixels, rendering.data) if rendering else (crop, None)
-            image = image / 255 if rendering and not settings.on_grid else image
-            results.append(Outcome(source, "fooled", None, metrics | found, image, jpeg))
-        elif search.fault:
-            answered = search.fault != Fault.BAD_LOGITS or metrics["iterations"]
-            results.append(Outcome(source, *FAULTS[search.fault], metrics if answered else {}))
-        else:
-            limit = "at any ε" if settings.method == "fgsm" else f"within max-iter {settings.max_iter}"
-            limit = "within the radius" if settings.radii else limit
-            results.append(Outcome(source, "not_fooled", f"not fooled {limit}", metrics))
-    return results
-
-
-def _is_example(least: float, settings: Settings) -> bool:
-    return least < math.inf and least <= max(settings.radii, default=math.inf)
-
-
-class _Search(NamedTuple):
+class _Ending(NamedTuple):
     """How one image's search ended."""
 
     fault: int
@@ -109,24 +45,81 @@ class _Search(NamedTuple):
     least_tie: float
     misled: int
 
-    def findings(self, least: float, settings: Settings) -> dict[str, Any]:
-        """`searched` and `gradient_check`, given the least distance at which the image was fooled."""
-        if least <= min(settings.radii, default=0):  # broken at every radius, so nothing is claimed for it
-            return {}
-        if self.fault in (Fault.BAD_GRADIENT, Fault.BAD_LOGITS) and least < math.inf:
-            return {"gradient_check": "interrupted"}
-        if self.fault:
-            return {"gradient_check": "flat"} if self.fault == Fault.BAD_GRADIENT else {}
-        survived = self.radius if self.radius < least else 0
-        marks = {
-            "misled": self.misled,
-            "lost": settings.evaluates and least == math.inf,  # with no bound, a sound search never fails
-            "tied": 0 < survived >= self.least_tie,
-        }
-        found = {"gradient_check": next((mark for mark, applies in marks.items() if applies), None)}
-        if settings.radii or least == math.inf:
-            return found | {"searched": survived if settings.radii else self.reached}
-        return found
+
+def outcomes(batch: Batch, judge: Judge) -> list[Outcome]:
+    settings, space, norm, names = judge.settings, judge.space, judge.norm, judge.class_names
+    clean, best = batch.clean, batch.best.point
+    x, change = clean.x.flatten(1).double(), (best.seen - clean.x).flatten(1).double()
+    has_own_file = clean.resized | space.on_grid
+    answers = _by_image(
+        clean_class=clean.top_class,
+        clean_prob=clean.probability,
+        iterations=batch.cost.iterations,
+        gradients=batch.cost.gradients,
+    )
+    endings = _by_image(
+        fault=batch.verdict.fault,
+        reached=space.distance(clean, batch.point),
+        radius=batch.cost.searched,
+        least_tie=batch.verdict.least_tie / 255,
+        misled=batch.gains.mislead,
+    )
+    examples = _by_image(
+        l2=best.l2.double().where(has_own_file, change.norm(dim=1)) / 255,
+        linf=best.linf.double().where(has_own_file, change.abs().amax(1)) / 255,
+        l2_model=change.norm(dim=1) / 255,
+        linf_model=change.abs().amax(1) / 255,
+        rho=norm.of(change) / norm.of(x),
+        distance=space.distance(clean, best),
+        adv_class=batch.best.top_class,
+        adv_prob=batch.best.probability,
+    )
+    crops = (best.seen.to(torch.uint8) if space.on_grid else best.seen / 255).permute(0, 2, 3, 1).cpu().numpy()
+
+    found = []
+    for index, (source, file) in enumerate(zip(clean.sources, best.renderings, strict=True)):
+        answer, ending, example = answers[index], _Ending(**endings[index]), examples[index]
+        least = example["distance"] if example["adv_class"] >= 0 else math.inf
+        row = Row(label=source.label, clean_name=names[answer["clean_class"]], **answer)
+        row = _with_evidence(row, ending, least, settings)
+        if least < math.inf and least <= max(settings.radii, default=math.inf):
+            example["rho"] = None if example["rho"] == math.inf else example["rho"]  # the source is all black
+            row = row._replace(status="fooled", adv_name=names[example["adv_class"]], **example)
+            pixels, jpeg = crops[index].copy(), None  # a view would hold on to its whole batch
+            if file:
+                pixels, jpeg = file.pixels if space.on_grid else file.pixels / 255, file.data
+            found.append(Outcome(source.ticket, row, Picture(pixels, source.picture.icc_profile), jpeg))
+        else:
+            found.append(Outcome(source.ticket, _unfooled(row, ending.fault, settings)))
+    return found
+
+
+def _with_evidence(row: Row, ending: _Ending, least: float, settings: Settings) -> Row:
+    """With `searched` and `gradient_check`, given the least distance at which the image was fooled."""
+    if least <= min(settings.radii, default=0):  # broken at every radius, so nothing is claimed for it
+        return row
+    if ending.fault in (Fault.BAD_GRADIENT, Fault.BAD_LOGITS) and least < math.inf:
+        return row._replace(gradient_check="interrupted")
+    if ending.fault:
+        return row._replace(gradient_check="flat") if ending.fault == Fault.BAD_GRADIENT else row
+    survived = ending.radius if ending.radius < least else 0
+    marks = {
+        "misled": ending.misled,
+        "lost": settings.evaluates and least == math.inf,  # with no bound, a sound search never fails
+        "tied": 0 < survived >= ending.least_tie,
+    }
+    searched = survived if settings.radii else ending.reached if least == math.inf else None
+    return row._replace(searched=searched, gradient_check=next((mark for mark in marks if marks[mark]), None))
+
+
+def _unfooled(row: Row, fault: int, settings: Settings) -> Row:
+    if fault == Fault.BAD_LOGITS and not row.iterations:  # so it has no clean answer either
+        row = Row(label=row.label)
+    limit = "at any ε" if settings.method == "fgsm" else f"within max-iter {settings.max_iter}"
+    status, message = FAULTS.get(
+        fault, ("not_fooled", f"not fooled {'within the radius' if settings.radii else limit}")
+    )
+    return row._replace(status=status, message=message)
 
 
 def _by_image(**columns: torch.Tensor) -> list[dict[str, Any]]:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Each field is a tensor or a list with one entry an image, another `Rows`, or None."""
+class Record:
+    """Each field is a tensor or a list with one entry an image, another `Record`, or None."""
 
     def __getitem__(self, rows: list[int]) -> Self:
         """The images at the ascending indices `rows`."""
@@ -19,7 +19,7 @@ class Rows:
         span = slice(rows[0], rows[-1] + 1) if rows and rows[-1] - rows[0] < len(rows) else None  # needs no copy
 
         def taken(value: Any) -> Any:
-            if isinstance(value, Rows):
+            if isinstance(value, Record):
                 return type(value)(*map(taken, vars(value).values()))
             if value is None or span:
                 return value if value is None else value[span]
@@ -31,14 +31,14 @@ class Rows:
 
     def _count(self) -> int | None:
         first = next(iter(vars(self).values()), None)
-        return first._count() if isinstance(first, Rows) else None if first is None else len(first)
+        return first._count() if isinstance(first, Record) else None if first is None else len(first)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         def joined(*values: Any) -> Any:
             if isinstance(values[0], list):
                 return [item for value in values for item in value]
-            if isinstance(values[0], Rows):
+            if isinstance(values[0], Record):
                 return values[0].join(values)
             return None if values[0] is None else torch.cat(values)
 
@@ -50,7 +50,7 @@ class Rows:
         def chosen(ours: Any, theirs: Any) -> Any:
             if isinstance(ours, list):
                 return [a if keep else b for keep, a, b in zip(mask.tolist(), ours, theirs, strict=True)]
-            if isinstance(ours, Rows):
+            if isinstance(ours, Record):
                 return ours.where(mask, theirs)
             return torch.where(mask.view(-1, *[1] * (ours.ndim - 1)), ours, theirs)
 

@@ -3,17 +3,17 @@
 import math
 import os
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..disk import read_text
 from ..errors import UsageError, did_you_mean
-from .class_files import read_text
+from ..settings import FOLDERS, INDICES, ModelOptions
 
 MODEL_FILES = (".pt2", ".pt", ".pth", ".ts", ".jit", ".torchscript")
 PREPROCESSING_OPTIONS = ("resize", "crop", "mean", "std")
 IMAGENET = "imagenet"  # as `classes`: ImageNet-1k's names
-FOLDERS, INDICES = "folders", "indices"  # as `--classes`: the inputs' folders name the classes; nothing does
 
 
 def _is_side(value: Any) -> bool:
@@ -49,7 +49,7 @@ KEYS: dict[str, tuple[str, Callable[[Any], bool]]] = {
 class Card:
     architecture: str
     weights: str | None = None
-    classes: str | tuple[str, ...] | None = None  # a file, one of the three words above, or the names
+    classes: str | tuple[str, ...] | None = None  # a file, IMAGENET, FOLDERS, INDICES, or the names
     arguments: dict[str, Any] = field(default_factory=dict)  # for the class or function
     preprocess: str | None = None
     output: int | str | None = None  # the part of the model's output that holds the class scores
@@ -62,9 +62,8 @@ class Card:
 
     @property
     def classes_file(self) -> str | None:
-        return (
-            self.classes if isinstance(self.classes, str) and self.classes not in (IMAGENET, FOLDERS, INDICES) else None
-        )
+        is_word = self.classes in (IMAGENET, FOLDERS, INDICES)
+        return self.classes if isinstance(self.classes, str) and not is_word else None
 
 
 def is_card(model: str) -> bool:
@@ -80,27 +79,28 @@ def runs_code(model: str) -> bool:
     return is_card(model) or is_model_file(model)
 
 
-def located(model: str) -> str:
-    """With an absolute path, if it is a file or a `save_pretrained` folder."""
-    return os.path.abspath(model) if runs_code(model) or os.path.isfile(os.path.join(model, "config.json")) else model
+def model_options(
+    model: str, weights: str | None = None, classes: str | None = None, **preprocessing: Any
+) -> ModelOptions:
+    """From `--model` and the options that go with it, as they were typed."""
+    if runs_code(model) or os.path.isfile(os.path.join(model, "config.json")):
+        model = os.path.abspath(model)
+    if classes and classes not in (FOLDERS, INDICES):
+        classes = os.path.abspath(classes)
+    keys = {key: list(value) if isinstance(value, tuple) else value for key, value in preprocessing.items()}
+    return ModelOptions(model, weights and os.path.abspath(weights), classes, **keys)
 
 
-def describe(
-    model: str,
-    weights: str | os.PathLike[str] | None = None,
-    classes: str | os.PathLike[str] | None = None,
-    preprocessing: Mapping[str, Any] | None = None,
-) -> Card:
-    """The card for `--model`, with `--weights`, `--classes` and the options for preprocessing laid over it."""
-    model = located(model)
+def card_for(options: ModelOptions) -> Card:
+    """The model's card, with the other options laid over it."""
+    model = options.model
     card = _read_card(model) if is_card(model) else Card(model, path=model if is_model_file(model) else None)
-    given = {key: list(value) if isinstance(value, tuple) else value for key, value in (preprocessing or {}).items()}
-    given = {key: value for key, value in given.items() if value is not None}
+    given = {key: getattr(options, key) for key in PREPROCESSING_OPTIONS if getattr(options, key) is not None}
     _check(given, "")
     return replace(
         card,
-        weights=os.path.abspath(weights) if weights else card.weights,
-        classes=classes_option(classes) or card.classes,
+        weights=options.weights or card.weights,
+        classes=options.classes or card.classes,
         preprocessing=card.preprocessing | given,
     )
 
@@ -112,10 +112,6 @@ def _check(keys: dict[str, Any], where: str) -> None:
         expected, is_valid = KEYS[key]
         if not is_valid(value):
             raise UsageError(f"{where}{key} must be {expected}, not {value!r}")
-
-
-def classes_option(classes: str | os.PathLike[str] | None) -> str | None:
-    return None if not classes else str(classes) if classes in (FOLDERS, INDICES) else os.path.abspath(classes)
 
 
 def _read_card(path: str) -> Card:

@@ -6,9 +6,9 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..disk import read_text
 from ..errors import UsageError, reason
 
 WORDNET_ID = re.compile(r"(n\d{8})[\s,;:]+(.+)")
@@ -21,16 +21,7 @@ class ClassNames(NamedTuple):
     aliases: tuple[tuple[str, ...], ...] = ()  # for each class, what else a label may call it
 
 
-def read_text(path: str | Path) -> str:
-    try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {reason(error)}") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-
-
-def read_names(path: str | Path) -> ClassNames:
+def read_names(path: str) -> ClassNames:
     text = read_text(path).strip()
     try:
         is_literal = re.fullmatch(r"""[\[{]\s*["'\d\[{].*[\]}]""", text, re.DOTALL)

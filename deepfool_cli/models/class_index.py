@@ -1,30 +1,20 @@
 """Finding the class that a user means."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import SupportsFloat
-from unicodedata import normalize
 
+from ..data.label_tables import NUMBER, comparable
 from ..errors import UsageError, did_you_mean, some_of
-
-NUMBER = re.compile(r"([0-9]+)(?:[.,]0+)?")  # spreadsheets save 3 as 3.0
 
 
 @cache
 def wordnet_ids() -> tuple[str, ...]:
     """The ids of ImageNet-1k's classes, in class order."""
     return tuple(Path(__file__).with_name("imagenet_wordnet_ids.txt").read_text().split())
-
-
-def comparable(text: str) -> str:
-    """The form in which letter case, word separators and number spelling do not matter."""
-    if number := NUMBER.fullmatch(text.strip()):
-        return str(int(number[1]))
-    return re.sub(r"[\s_]+|(?<=\w)-", " ", normalize("NFKC", text).casefold()).strip()
 
 
 class ClassIndex:

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ..data.preprocessing import Preprocessing
+from ..disk import file_sha256
+from ..results.manifest import ModelIdentity
 from .class_index import ClassIndex
 from .logits import Logits
+from .own_preprocessing import fingerprint_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,19 @@ class Classifier:
     @cached_property
     def classes(self) -> ClassIndex:
         return ClassIndex(self.class_names, self.class_aliases)
+
+    def identity(self) -> ModelIdentity:
+        return ModelIdentity(
+            name=self.name,
+            weights_sha256=weights_sha256(self.module.module),
+            weights_file=self.weights_file,
+            weights_file_sha256=self.weights_file and file_sha256(self.weights_file),
+            code_sha256=self.code_file and file_sha256(self.code_file),
+            fingerprint=self.module.fingerprint,
+            preprocess_fingerprint=fingerprint_of(self.preprocessing),
+            preprocessing=self.preprocessing.as_json(),
+            class_names=list(self.class_names),
+        )
 
 
 def weights_sha256(module: nn.Module) -> str:

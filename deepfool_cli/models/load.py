@@ -5,7 +5,8 @@ from typing import Any
 
 from ..data.preprocessing import INTERPOLATIONS, Preprocessing
 from ..errors import UsageError
-from .card import FOLDERS, IMAGENET, INDICES, Card, is_model_file
+from ..settings import FOLDERS, INDICES
+from .card import IMAGENET, Card, is_model_file
 from .class_files import ClassNames, read_names
 from .classifier import Classifier
 from .hugging_face import build_transformers

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..data.preprocessing import Preprocessing
 from ..errors import UsageError, reason
 
 SCORE_KEYS = ("logits", "logit", "out", "output", "scores", "probs", "probabilities", "pred")
-SQUASHING_FUNCTIONS = ("softmax", "_softmax", "sigmoid", "sigmoid_", "special_expit", "special_softmax")
+SOFTMAXES = ("softmax", "_softmax", "sigmoid", "sigmoid_", "special_expit", "special_softmax")
 
 
 def made_up_image(preprocessing: Preprocessing) -> Tensor:
@@ -48,7 +47,7 @@ class Logits(nn.Module):
         self.fixed_batch_size: int | None = getattr(module, "fixed_batch_size", None)
         image = made_up_image(preprocessing).to(device).repeat(self.fixed_batch_size or 1, 1, 1, 1)
         try:
-            with torch.no_grad(), _LastSquash() as squash:
+            with torch.no_grad(), _LastSoftmax() as softmax:
                 output = module(self._normalised(image))
             self._part = _scores_part(output, module, classes) if part is None else part
             scores = self._scores_in(output, len(image))
@@ -59,13 +58,13 @@ class Logits(nn.Module):
             raise UsageError(f"the model fails on an input of {shape}: {reason(error)}") from error
         self.class_count = max(2, scores.shape[1])
         # Two models that agree on these, and on their weights, are taken to be the same.
-        self.fingerprint = (squash.before if squash.made(scores) else scores).flatten()[:64].nan_to_num().tolist()
-        self._ends_in_squash = squash.made(scores)
+        self.fingerprint = (softmax.before if softmax.made(scores) else scores).flatten()[:64].nan_to_num().tolist()
+        self._ends_in_softmax = softmax.made(scores)
         if scores.shape[1] > 1:
             self._gives_probabilities = bool(scores.min() >= 0 and abs(scores[0].sum() - 1) < 1e-5)
         else:
-            self._gives_probabilities = self._ends_in_squash or (
-                0 <= float(scores[0]) <= 1 and self._follows_squashes(image)
+            self._gives_probabilities = self._ends_in_softmax or (
+                0 <= float(scores[0]) <= 1 and self._follows_softmaxes(image)
             )
 
     def forward(self, images: Tensor) -> Tensor:
@@ -80,21 +79,21 @@ class Logits(nn.Module):
         return int(scores.argmax() if len(scores) > 1 else scores > 0.5 * self._gives_probabilities)
 
     @torch.no_grad()
-    def _follows_squashes(self, image: Tensor) -> bool:
-        """Whether a single score is a probability in a way that `_LastSquash` misses: inside TorchScript, as a mean
+    def _follows_softmaxes(self, image: Tensor) -> bool:
+        """Whether a single score is a probability in a way that `_LastSoftmax` misses: inside TorchScript, as a mean
         of several, or as one column of a softmax. Its range cannot tell, since a logit may lie in [0, 1] too."""
         found = []
         for value in (0.25, 0.75):
-            with _SquashesGive(value):
+            with _with_softmaxes_giving(value):
                 found.append(round(float(self._scores(image)[0]), 4))
         return sorted(found) == [0.25, 0.75]
 
     def _logits(self, images: Tensor) -> Tensor:
-        if self._ends_in_squash:
+        if self._ends_in_softmax:
             # Probabilities round to exactly 0 or 1 and lose their gradient, so read what went into them.
-            with _LastSquash() as squash:
+            with _LastSoftmax() as softmax:
                 scores = self._scores(images)
-            scores = squash.before.reshape(scores.shape)
+            scores = softmax.before.reshape(scores.shape)
         else:
             scores = self._scores(images)
             if self._gives_probabilities:
@@ -159,19 +158,19 @@ def _unwrap(output: Any) -> Tensor:
     raise UsageError(f"the model must return class scores, not {type(output).__name__}")
 
 
-class _SquashesGive(TorchDispatchMode):
-    """Every softmax and sigmoid gives this value."""
+def _with_softmaxes_giving(value: float) -> Any:
+    """A mode in which every softmax and sigmoid gives this value. Only this private kind reaches TorchScript."""
+    from torch.utils._python_dispatch import TorchDispatchMode
 
-    def __init__(self, value: float) -> None:
-        super().__init__()
-        self._value = value
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **kwargs or {})
+            return result.fill_(value) if func.__name__.partition(".")[0] in SOFTMAXES else result
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        result = func(*args, **kwargs or {})
-        return result.fill_(self._value) if func.__name__.partition(".")[0] in SQUASHING_FUNCTIONS else result
+    return Mode()
 
 
-class _LastSquash(TorchFunctionMode):
+class _LastSoftmax(TorchFunctionMode):
     """Remembers the input and output of the latest softmax or sigmoid."""
 
     before = after = torch.empty(0)
@@ -180,7 +179,7 @@ class _LastSquash(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", "").partition(".")[0] not in SQUASHING_FUNCTIONS:
+        if getattr(func, "__name__", "").partition(".")[0] not in SOFTMAXES:
             return func(*args, **kwargs)
         self.before = (args[0] if args else kwargs["input"]).clone()
         self.after = func(*args, **kwargs)

@@ -26,7 +26,7 @@ LEVEL_TOLERANCE = 6  # a resize to very few pixels blurs the surround into the m
 
 
 @dataclass(frozen=True)
-class OwnView:
+class FunctionView:
     """The function's result, turned back into grey levels."""
 
     function: Callable[[Image.Image], Any]
@@ -54,7 +54,7 @@ class OwnView:
 def study(function: Callable[[Image.Image], Any], name: str, given: dict[str, Any]) -> Preprocessing:
     """`given` are the card's keys. A `resize` among them is one more guess to try."""
     try:
-        view, crop = _with_levels(OwnView(function, "L" if given.get("channels") == 1 else "RGB"))
+        view, crop = _with_levels(FunctionView(function, "L" if given.get("channels") == 1 else "RGB"))
         mean, std = (tuple(round(float(value), 6) for value in np.ravel(values)) for values in (view.mean, view.std))
         view = replace(view, mean=np.float32(mean), std=np.float32(std))  # type: ignore[arg-type]
         return _with_geometry(Preprocessing(crop, crop, "bilinear", mean, std, preprocess=name, own_view=view), given)
@@ -82,7 +82,7 @@ def keeps_levels(preprocessing: Preprocessing) -> bool:
     return True
 
 
-def _with_levels(view: OwnView) -> tuple[OwnView, tuple[int, int]]:
+def _with_levels(view: FunctionView) -> tuple[FunctionView, tuple[int, int]]:
     """The scale and offset of each channel, and their order, from plain colours."""
     black, white, red = (view.model_input(Image.new("RGB", (300, 300), colour)) for colour in ("black", "white", "red"))
     crop = (black.shape[1], black.shape[2])
@@ -95,12 +95,12 @@ def _with_levels(view: OwnView) -> tuple[OwnView, tuple[int, int]]:
 
 
 def _with_geometry(guess: Preprocessing, given: dict[str, Any]) -> Preprocessing:
-    side, chance = max(guess.crop), np.random.default_rng(0)
+    side, rng = max(guess.crop), np.random.default_rng(0)
     tests = []
     for shape in TEST_SHAPES:
         size = [round(side * factor) + 16 for factor in shape]
-        coarse = Image.fromarray(chance.integers(0, 200, (size[0] // 6, size[1] // 6), dtype=np.uint8))
-        pixels = np.asarray(coarse.resize((size[1], size[0]))) + chance.integers(0, 56, size, dtype=np.uint8)
+        coarse = Image.fromarray(rng.integers(0, 200, (size[0] // 6, size[1] // 6), dtype=np.uint8))
+        pixels = np.asarray(coarse.resize((size[1], size[0]))) + rng.integers(0, 56, size, dtype=np.uint8)
         tests.append((torch.from_numpy(pixels).float()[None, None], guess.view(pixels[..., None])[..., 0]))
     if not np.array_equal(guess.view(pixels[..., None])[..., 0], tests[-1][1]):
         raise ImageError("preprocess gives the same picture another result each time; leave out its augmentation")

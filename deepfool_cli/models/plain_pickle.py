@@ -22,7 +22,7 @@ MAKERS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": collections.OrderedDict,
     "collections.defaultdict": lambda *factory: {},
     "_codecs.encode": lambda text, encoding: text.encode("latin1"),
-    "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
+    "torch._utils._rebuild_tensor_v2": lambda *parts: torch._utils._rebuild_tensor_v2(*parts),
     "torch._utils._rebuild_parameter": lambda tensor, *rest: tensor,
 }
 

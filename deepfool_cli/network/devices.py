@@ -54,18 +54,6 @@ def as_current(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-@contextmanager
-def on_own_stream(device: torch.device) -> Iterator[None]:
-    """On a GPU, the calling thread then waits only for its own work, and other threads' goes on meanwhile."""
-    with ExitStack() as stack:
-        if device.type == "cuda":
-            stack.enter_context(as_current(device))
-            torch.cuda.synchronize()  # the model was made on another stream
-            stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
-            stack.callback(torch.cuda.synchronize)
-        yield
-
-
 def has_bfloat16(device: torch.device) -> bool:
     """Whether bfloat16 is native. Emulated, it is slower than float32."""
     if device.type == "cuda":

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+
+from .slopes import leaves
 
 ONLY_ASKS_THE_SHAPE = ("__get__", "dim", "size", "__len__", "numel", "is_floating_point")
 
@@ -76,6 +77,6 @@ class _Uses(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if getattr(func, "__name__", "") not in ONLY_ASKS_THE_SHAPE:
-            for watched in self.counts.keys() & map(id, tree_leaves((args, kwargs))):
+            for watched in self.counts.keys() & map(id, leaves([*args, *(kwargs or {}).values()])):
                 self.counts[watched] += 1
         return func(*args, **kwargs or {})

@@ -92,33 +92,12 @@ class PackedConvolution(Convolution):
             flipped = self.backward_weight.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
             convolve = _Packed(flipped, None, padding, self.stride, self.dilation, self.groups)
             self._backward = lambda gradient, _: convolve(gradient)
-        elif self.groups == 1 and self.dilation == (1, 1):
-            self._backward = _StridedTranspose(self.backward_weight, self.stride, self.padding)
 
     def exact(self, x: Tensor) -> Tensor:
         return self._forward(x.contiguous(memory_format=CHANNELS_LAST))
 
     def transposed(self, gradient: Tensor, shape: torch.Size) -> Tensor:
         return self._backward(gradient.to(self.backward_weight.dtype).contiguous(memory_format=CHANNELS_LAST), shape)
-
-
-class _StridedTranspose:
-    """Each position within the stride is reached by its own part of the kernel. One ordinary convolution computes
-    them all as channels, which also keeps a vector unit busy when there are only three colours."""
-
-    def __init__(self, weight: Tensor, stride: Any, padding: Any) -> None:
-        self.stride, self.padding, (_, self.channels, height, width) = stride, padding, weight.shape
-        self.phases = down, across = min(stride[0], height), min(stride[1], width)
-        padded = nn.functional.pad(weight, (0, -width % across, 0, -height % down))
-        parts = padded.unflatten(3, (-1, across)).unflatten(2, (-1, down)).permute(3, 5, 1, 0, 2, 4).flatten(0, 2)
-        self.convolve = _Packed(parts.flip(2, 3), None, [size - 1 for size in parts.shape[2:]], (1, 1), (1, 1), 1)
-
-    def __call__(self, gradient: Tensor, shape: torch.Size) -> Tensor:
-        parts = self.convolve(gradient).permute(0, 2, 3, 1).unflatten(3, (*self.phases, self.channels)).transpose(2, 3)
-        (count, rows, down, columns, across, _), (top, left) = parts.shape, self.padding
-        whole = gradient.new_zeros(count, rows + 1, self.stride[0], columns + 1, self.stride[1], self.channels)
-        whole[:, :rows, :down, :columns, :across] = parts
-        return whole.flatten(3, 4).flatten(1, 2)[:, top : top + shape[2], left : left + shape[3]].permute(0, 3, 1, 2)
 
 
 class _Packed:

@@ -59,7 +59,7 @@ class Probe:
             self._rows = torch.arange(len(self._rows), device=self._rows.device)
         levels, logits = self._graph.levels, self._graph.logits
         if widths is not None:
-            everyones = widths.new_ones(self.network.padded_size(len(levels)), widths.shape[1])
+            everyones = widths.new_ones(self.network.fixed_batch_size or len(levels), widths.shape[1])
             widths = everyones.index_copy_(0, self._rows, widths)
         gradient = self._graph.gradient(torch.zeros_like(logits).index_copy_(0, self._rows, class_weights), widths)
         return (gradient if len(self._rows) == len(levels) else gradient[self._rows]).contiguous()

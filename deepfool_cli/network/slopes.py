@@ -4,7 +4,7 @@ Each slope gives the gradient at z from the one at f(z), averaged over a width Ï
 there is only one image.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial, reduce
 from itertools import product
 from typing import Any, NamedTuple
@@ -42,7 +42,12 @@ def values_of(result: Any) -> Tensor:
     return result[0] if isinstance(result, tuple) else result
 
 
-def logistic(z: Tensor, gradient: Tensor, width: Width) -> Tensor:
+def leaves(arguments: Iterable[Any]) -> list[Any]:
+    """With those in lists, as `cat` takes them."""
+    return [leaf for argument in arguments for leaf in (argument if type(argument) in (list, tuple) else [argument])]
+
+
+def _logistic(f: Call, z: Tensor, gradient: Tensor, width: Width) -> Tensor:
     return (z * (1 / width)).sigmoid_().mul_(gradient)
 
 
@@ -118,7 +123,7 @@ def _softmax(is_log: bool, f: Call, z: Tensor, gradient: Tensor, width: Width) -
 
 
 ACTIVATIONS: dict[str, Slope] = {
-    "relu": lambda f, z, gradient, width: logistic(z, gradient, width),
+    "relu": _logistic,
     **dict.fromkeys(("relu6", "hardtanh", "leaky_relu", "threshold", "clamp", "clamp_min", "clip"), _secant),
     **dict.fromkeys(("tanh", "sigmoid", "gelu", "silu", "hardswish", "elu"), _secant),
     **dict.fromkeys(("sign", "sgn"), _jump),

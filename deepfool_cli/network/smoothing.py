@@ -30,7 +30,10 @@ class Smoothing(TorchFunctionMode):
 
     def use(self, widths: Tensor | None) -> None:
         """τ for the next backward pass, [N, functions], or None for the true gradient."""
-        self._widths = by_layer(widths)
+        if widths is None:
+            self._widths = ()
+        else:  # numbers are quicker, where there is only one image
+            self._widths = widths[0].tolist() if len(widths) == 1 else list(widths.T)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -50,7 +53,7 @@ class Smoothing(TorchFunctionMode):
             by_image = before.movedim(axis, 0) if axis else before
             if len(by_image) != self._batch_size:
                 by_image = by_image.reshape(self._batch_size, -1)
-            self.watched.append(watched(by_image))
+            self.watched.append(_watched(by_image))
             node.register_hook(partial(self._backward, layer, axis, partial(slope, f, before), before))
         return z.copy_(result) if in_place and z._is_view() else result
 
@@ -68,14 +71,10 @@ class Smoothing(TorchFunctionMode):
     ) -> tuple[Any, ...] | None:
         if layer >= len(self._widths) or inputs[0] is None or inputs[0].shape != z.shape:
             return None
-        return (slope(outputs[0], against(z, self._widths[layer], axis)), *inputs[1:])
+        return (slope(outputs[0], _lined_up(z, self._widths[layer], axis)), *inputs[1:])
 
 
-def by_layer(widths: Tensor | None) -> list[Any]:
-    return [] if widths is None else widths[0].tolist() if len(widths) == 1 else list(widths.T)
-
-
-def against(z: Tensor, width: Width, axis: int = 0) -> Width:
+def _lined_up(z: Tensor, width: Width, axis: int) -> Width:
     """Each image's width, lined up with its rows of z."""
     if not isinstance(width, Tensor):
         return width
@@ -83,7 +82,7 @@ def against(z: Tensor, width: Width, axis: int = 0) -> Width:
     return rows.reshape(-1, *[1] * (z.ndim - 1 - axis))
 
 
-def watched(z: Tensor) -> Tensor:
+def _watched(z: Tensor) -> Tensor:
     """The same units of each image, however z is laid out in memory."""
     count, units = len(z), _offsets(z.shape[1:], z.stride()[1:], z.device)
     span = 1 + sum((side - 1) * stride for side, stride in zip(z.shape[1:], z.stride()[1:], strict=True))

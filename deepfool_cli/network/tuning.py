@@ -2,9 +2,8 @@
 
 import copy
 import logging
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,6 @@ from ..models.logits import Logits
 from .folding import fold_batch_norms, is_plain, replace_layers
 from .layers import Convolution, Linear, PackedConvolution, has_onednn
 from .precision import agree, error
-from .tape import Tape, record
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +37,6 @@ class Tuning:
     module: Logits
     logit_error: float = 0.0  # against the original: see `precision.error`
     plan: Plan | None = None  # None for the original itself
-    tape: Tape | None = None  # the same model again, and quicker
 
 
 class Answer(NamedTuple):
@@ -55,22 +52,13 @@ class Answer(NamedTuple):
 
 def tune(original: Logits, image: Tensor, half: bool) -> Tuning:
     """The fastest copy that agrees with `original` on `image`, or else `original` itself."""
-    expected, tape, errors = _answer(original, image), None, list[float]()
-
-    def is_true(answer: Answer) -> bool:
-        if matches := answer.matches(expected):
-            errors.append(error(answer.logits, expected.logits))
-        return matches
-
+    expected = _answer(original, image)
     for plan in _plans(original, half):
         try:
-            module, recorded = _tuned_copy(original, plan, image)
-            # A tape is kept even if its plan fails, as channels-last does where a model calls `view`.
-            with suppress(RuntimeError, TypeError, KeyError):
-                if recorded and not tape and is_true(_played_answer(recorded, image)):
-                    tape = recorded
-            if is_true(_answer(module, image)):
-                return Tuning(module, max(errors), plan, tape)
+            module = _tuned_copy(original, plan, image)
+            answer = _answer(module, image)
+            if answer.matches(expected):
+                return Tuning(module, error(answer.logits, expected.logits), plan)
             log.debug("not %s: it disagrees", plan)
         except Exception as failure:  # copying runs the user's code, which can raise anything
             log.debug("not %s: %s", plan, reason(failure))
@@ -104,14 +92,7 @@ def _answer(module: nn.Module, image: Tensor) -> Answer:
     return Answer(logits.detach(), torch.autograd.grad(gap, image)[0])
 
 
-def _played_answer(tape: Tape, image: Tensor) -> Answer:
-    played = tape.play(image)
-    seed = torch.zeros_like(played.logits)
-    seed[0, 0], seed[0, -1] = 1, -1
-    return Answer(played.logits, played.gradient(seed, None))
-
-
-def _tuned_copy(original: Logits, plan: Plan, image: Tensor) -> tuple[Logits, Tape | None]:
+def _tuned_copy(original: Logits, plan: Plan, image: Tensor) -> Logits:
     tuned = light_copy(original)
     if plan.folded:
         fold_batch_norms(tuned, image)
@@ -124,10 +105,5 @@ def _tuned_copy(original: Logits, plan: Plan, image: Tensor) -> tuple[Logits, Ta
             new[layer] = Linear(layer, plan.gradient_dtype)
         elif plan.folded and getattr(layer, "inplace", False):
             layer.inplace = False  # type: ignore[assignment]  # smoothing needs the input, and would copy it
-    tape = None
-    if plan.convolution is PackedConvolution:
-        by_weight: Any = {layer.weight: replacement for layer, replacement in new.items()}
-        # Not on the image that it is checked with: what a tape cannot see into, it takes for a constant.
-        tape = record(tuned, image.flip(3) / 2, by_weight, plan.gradient_dtype)
     replace_layers(tuned, new)
-    return tuned, tape
+    return tuned

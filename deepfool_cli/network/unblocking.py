@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .slopes import Call, plain_name
+from .slopes import Call, leaves, plain_name
 
 DETACHING = ("detach", "data")
 LEAVING_TORCH = ("numpy", "array", "tolist")
@@ -133,7 +133,7 @@ class Unblocking(TorchFunctionMode):
         if name == "set_grad_enabled":
             self.was_needed |= not args[0]
             return None
-        tensors = [x for arg in args for x in (arg if type(arg) in (list, tuple) else [arg]) if isinstance(x, Tensor)]
+        tensors = [x for x in leaves(args) if isinstance(x, Tensor)]
         shadowed = any(id(x) in self._shadows for x in tensors)
         if not shadowed and not any(x.requires_grad for x in tensors):
             return func(*args, **kwargs)

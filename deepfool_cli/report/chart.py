@@ -5,7 +5,7 @@ from bisect import bisect_right
 from statistics import fmean
 from typing import Any
 
-from ..results import StoredRun
+from ..results.stored_run import StoredRun
 from . import evidence
 from .words import NORM_NAMES
 
@@ -17,10 +17,10 @@ Chart = dict[str, Any]
 
 
 def charts(runs: dict[int, StoredRun], share_name: str) -> tuple[Chart, Chart]:
-    """The share standing against the radius, and the distribution of distances, for runs of one norm."""
+    """The robust share against the radius, and the distribution of distances, for runs of one norm."""
     norm = next(iter(runs.values())).settings.norm
     fooled = {
-        number: sorted(evidence.distance(run, row) for row in run.rows if row["status"] == "fooled")
+        number: sorted(evidence.distance(run, row) for row in run.rows if row.status == "fooled")
         for number, run in runs.items()
         if not run.settings.radii
     }
@@ -32,14 +32,14 @@ def charts(runs: dict[int, StoredRun], share_name: str) -> tuple[Chart, Chart]:
     x_ticks = _ticks(reach * unit)
 
     def curve(run: StoredRun) -> str:
-        limits = sorted(evidence.standing_radius(run, row) for row in run.rows)
+        limits = sorted(evidence.robust_below(run, row) for row in run.rows)
         radii = (reach * step / POINTS for step in range(POINTS + 1))
         return _steps([(r / reach, 1 - bisect_right(limits, r * (1 + evidence.ROUNDING)) / len(limits)) for r in radii])
 
     def measured(run: StoredRun) -> str:
         """A search at given radii knows nothing of those in between. Each dot is a line of no length."""
-        right = fmean(row["status"] in evidence.ATTACKED for row in run.rows)
-        shares = {0: right} | {radius: fmean(evidence.standing(run, radius)) for radius in run.settings.radii}
+        right = fmean(row.status in evidence.ATTACKED for row in run.rows)
+        shares = {0: right} | {radius: fmean(evidence.are_robust(run, radius)) for radius in run.settings.radii}
         return "".join(_steps([(radius / reach, share)] * 2) for radius, share in shares.items())
 
     sound = {number: run for number, run in runs.items() if not evidence.objections(run)}

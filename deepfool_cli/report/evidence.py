@@ -3,12 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
-from ..results import SEARCH_VERSION, Row, StoredRun
+from ..results.manifest import SEARCH_VERSION
+from ..results.rows import Row
+from ..results.stored_run import StoredRun
 
 ROUNDING = 1e-6  # the CSV has seven digits, and a norm of exactly 1/255 must count as within 1/255
 SAME_RADIUS = 1e-5  # 8/255 may be typed as 0.0313725
-NORM_COLUMNS = {"2": ("l2", "l2_model"), "inf": ("linf", "linf_model")}
 ENOUGH_TO_TELL = 10  # images
 NEAR_CHANCE = 0.15  # of the way from chance to all right
 NEARLY_EVERY = 0.9
@@ -29,10 +31,10 @@ GEOMETRY = ("resize", "crop", "interpolation")
 
 def objections(run: StoredRun) -> list[str]:
     """Why the run gives no robust accuracy at all. With any of these, no figure is shown and no gate passes."""
-    found = [run.unfinished] if run.unfinished else [] if run.rows else ["it has no rows"]
-    found += run.manifest["doubts"]
-    found += [why for radius in run.settings.radii or [0] if (why := misled(run, radius))][:1]
-    if not found and all(row["status"] == "error" for row in run.rows):
+    found = [run.unfinished or "it has no rows"] if run.unfinished or not run.rows else []
+    found += run.manifest.doubts
+    found += list(filter(None, (_misled(run, radius) for radius in run.settings.radii or [0])))[:1]
+    if not found and all(row.status == "error" for row in run.rows):
         found.append("none of its inputs could be read and attacked")
     if run.settings.format == "jpeg":
         found.append("the distances of JPEG files are mostly compression noise")
@@ -45,55 +47,55 @@ def objections(run: StoredRun) -> list[str]:
 
 def unknown_at(run: StoredRun, radius: float) -> str | None:
     """Why a run with no objections still has no figure at this radius."""
-    return misled(run, radius) if answers_for(run, radius) else "the search did not ask about this radius"
+    return _misled(run, radius) if answers_for(run, radius) else "the search did not ask about this radius"
 
 
 def outdated(run: StoredRun) -> str | None:
     """Its figures are shown, with this warning, but they pass no gate."""
-    if run.manifest["search_version"] >= SEARCH_VERSION:
+    if run.manifest.search_version >= SEARCH_VERSION:
         return None
     return "it has rows from an older, weaker search, which did not test the gradients; --overwrite measures it again"
 
 
-def misled(run: StoredRun, radius: float) -> str | None:
+def _misled(run: StoredRun, radius: float) -> str | None:
     """The images that were broken within the radius say nothing about the gradients on those that were not."""
-    survivors = [row for row in run.rows if not _is_within(distance(run, row), _as_measured(run, radius))]
+    survivors = [row for row in run.rows if not is_broken(run, row, radius)]
     marks = _marks(survivors)
-    if marks.total() <= MISLEADING * sum(bool(row["gradient_check"]) or row["status"] in ATTACKED for row in survivors):
+    if marks.total() <= MISLEADING * sum(bool(row.gradient_check) or row.status in ATTACKED for row in survivors):
         return None
     return f"the model's gradients cannot be trusted ({_in_words(marks)}), so it is not shown to be robust"
 
 
 def distance(run: StoredRun, row: Row) -> float:
     """The radius at which the image was broken: 0 if it was wrong from the start, infinite if it never was."""
-    if row["status"] != "fooled":
-        return 0.0 if row["status"] == "misclassified" else math.inf
-    if row["distance"] is not None:
-        return row["distance"]
+    if row.status != "fooled":
+        return 0.0 if row.status == "misclassified" else math.inf
+    if row.distance is not None:
+        return row.distance
     # Format 1 did not record which has fewer pixels, but that one's norm is the smaller.
-    return min((row[name] for name in NORM_COLUMNS[run.settings.norm] if row[name] is not None), default=0.0)
+    sizes = (row.l2, row.l2_model) if run.settings.norm == "2" else (row.linf, row.linf_model)
+    return min((size for size in sizes if size is not None), default=0.0)
 
 
-def standing_radius(run: StoredRun, row: Row) -> float:
-    """The image is shown to stand at every radius below this."""
-    if row["status"] not in ATTACKED or row["gradient_check"]:
+def robust_below(run: StoredRun, row: Row) -> float:
+    """The image is shown to be robust at every radius below this, and at no other."""
+    if row.status not in ATTACKED or row.gradient_check:  # wrong from the start, an error, or a search in doubt
         return 0.0
-    if run.settings.radii and row["searched"]:  # it was searched at that very radius
-        return row["searched"] * (1 + 2 * ROUNDING)
-    return row["searched"] or math.ulp(0) if row["status"] == "not_fooled" else distance(run, row)
+    if run.settings.radii and row.searched:  # it survived the search at that very radius
+        return row.searched * (1 + 2 * ROUNDING)
+    if row.status == "not_fooled":  # so it is robust only as far as the search went
+        return row.searched or math.ulp(0)
+    return distance(run, row)
 
 
-def stands(run: StoredRun, row: Row, radius: float) -> bool:
-    return not _is_within(standing_radius(run, row), _as_measured(run, radius))
-
-
-def standing(run: StoredRun, radius: float) -> list[bool]:
-    return [stands(run, row, radius) for row in run.rows]
+def are_robust(run: StoredRun, radius: float, rows: list[Row] | None = None) -> list[bool]:
+    radius = _as_measured(run, radius)
+    return [not _is_within(robust_below(run, row), radius) for row in rows or run.rows]
 
 
 def is_broken(run: StoredRun, row: Row, radius: float) -> bool:
     """Whether the image has an example within the radius."""
-    return row["status"] == "fooled" and _is_within(distance(run, row), _as_measured(run, radius))
+    return row.status == "fooled" and _is_within(distance(run, row), _as_measured(run, radius))
 
 
 def _as_measured(run: StoredRun, radius: float) -> float:
@@ -113,32 +115,31 @@ def unlike(first: StoredRun, second: StoredRun) -> list[str]:
     """Differences in the measurement that could pass for differences between the models."""
 
     def method(run: StoredRun) -> dict[str, object]:
-        steps = run.manifest["model"].get("preprocessing", {})
+        steps = run.manifest.model.preprocessing
         found = {name.replace("_", "-"): getattr(run.settings, name) for name in SEARCH_SETTINGS}
-        return found | {name: steps.get(name) for name in GEOMETRY} | {"search version": run.manifest["search_version"]}
+        return found | {name: steps.get(name) for name in GEOMETRY} | {"search version": run.manifest.search_version}
 
     ours, theirs = method(first), method(second)
     return [f"one has {name} {ours[name]}, and the other {theirs[name]}" for name in ours if ours[name] != theirs[name]]
 
 
 def same_model(first: StoredRun, second: StoredRun) -> bool:
-    keys = ("weights_sha256", "code_sha256", "preprocessing", "fingerprint")
-    ours, theirs = first.manifest["model"], second.manifest["model"]
-    return "weights_sha256" in ours and all(ours.get(key) == theirs.get(key) for key in keys)
+    ours, theirs = (replace(run.manifest.model, class_names=[]) for run in (first, second))
+    return ours.weights_sha256 is not None and not ours.differences(theirs)
 
 
 def warnings(run: StoredRun) -> list[str]:
     """Doubts that leave the figures standing."""
-    found = [suspicion(answers_of(run.rows), len(run.manifest["model"].get("class_names", ()))), outdated(run)]
+    found = [suspicion(answers_of(run.rows), len(run.manifest.model.class_names)), outdated(run)]
     if (marks := _marks(run.rows)) and not objections(run):
         found.append(f"gradients could not be trusted on some images, which count as not robust: {_in_words(marks)}")
-    if tied := sum(row["gradient_check"] == TIED for row in run.rows):
+    if tied := sum(row.gradient_check == TIED for row in run.rows):
         found.append(f"on {tied} of the images, another class came too close to call, so they count as not robust")
     return [text for text in found if text]
 
 
 def _marks(rows: list[Row]) -> Counter[str]:
-    return Counter(row["gradient_check"] for row in rows if row["gradient_check"] not in (None, TIED))
+    return Counter(row.gradient_check for row in rows if row.gradient_check not in (None, TIED))
 
 
 def _in_words(marks: Counter[str]) -> str:
@@ -146,7 +147,7 @@ def _in_words(marks: Counter[str]) -> str:
 
 
 def answers_of(rows: list[Row]) -> Counter[tuple[int | None, int]]:
-    return Counter((row["label"], row["clean_class"]) for row in rows if row["clean_class"] is not None)
+    return Counter((row.label, row.clean_class) for row in rows if row.clean_class is not None)
 
 
 def suspicion(answers: Mapping[tuple[int | None, int], int], class_count: int) -> str | None:

@@ -7,18 +7,22 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import jinja2
 
-from .. import datasets
-from ..data.decode import pixel_count
+from ..data.decode import Content, pixel_count
+from ..data.find import Finder
+from ..data.inputs import Input
+from ..errors import ImageError
 from ..machine import cores
-from ..results import STATUSES, Row, StoredRun, printable
-from .evidence import ATTACKED, distance, is_broken, objections, stands
+from ..results.rows import STATUSES, Row, printable
+from ..results.stored_run import StoredRun
+from .evidence import ATTACKED, are_robust, distance, is_broken, objections
+from .figures import class_names
 from .matching import common_folder, names
-from .metrics import class_names
-from .pictures import Pictures, pictures, source_file
+from .pictures import pictures
 from .words import radius_name
 
 # These keep the page under 10 MB, and quick to build, however large the runs are.
@@ -49,16 +53,9 @@ def gallery(runs: Sequence[StoredRun]) -> dict[str, Any]:
 
     urls: dict[bytes, int] = {}  # runs with the same preprocessing share a source
     with ThreadPoolExecutor(min(cores(), 4)) as pool:
-        chosen = _to_picture(runs, list(listed))
-        # A data set can only be read forwards, so its members are fetched first, in order.
-        wanted = dict.fromkeys(_input_of(run.rows[image]) for run in runs for image in sorted(chosen))
-        members = {source: source_file(*source) for source in wanted if datasets.split(source[0])}
-
-        def draw(run: StoredRun, row: Row) -> Pictures:
-            return pictures(run, row, members.get(_input_of(row)) or source_file(*_input_of(row)))
-
-        drawn = pool.map(lambda image: [draw(run, run.rows[image]) for run in runs], chosen)
-        for image, in_each_run in zip(chosen, drawn, strict=True):
+        sources = _sources_to_picture(runs, list(listed))
+        drawn = pool.map(lambda image: list(map(pictures, runs, [image] * len(runs), sources[image])), sources)
+        for image, in_each_run in zip(sources, drawn, strict=True):
             files = {item for found in in_each_run for item in found if isinstance(item, bytes)} - urls.keys()
             if (room := room - sum(150 + len(file) * 4 // 3 for file in files)) < 0:
                 pool.shutdown(cancel_futures=True)
@@ -67,7 +64,7 @@ def gallery(runs: Sequence[StoredRun]) -> dict[str, Any]:
                 row.append([urls.setdefault(item, len(urls)) if isinstance(item, bytes) else item for item in found])
     return {
         "runs": [
-            {"name": run.title, "norm": run.settings.norm, "classes": class_names(run), "root": printable(root)}
+            {"name": run.folder, "norm": run.settings.norm, "classes": class_names(run), "root": printable(root)}
             for run, root in zip(runs, roots, strict=True)
         ],
         "filters": _filters(runs),
@@ -80,11 +77,11 @@ def gallery(runs: Sequence[StoredRun]) -> dict[str, Any]:
 def _cells(run: StoredRun, image: int, root: str, vouches: bool, title: str) -> list[Any]:
     """In the order that gallery.js unpacks them. A path that the title already gives is left empty."""
     row = run.rows[image]
-    path = row["input"].removeprefix(root)
+    path = row.input.removeprefix(root)
     return [
-        *("" if path == title else printable(path), row["status"], row["message"] or "", row["iterations"]),
-        *(row["label"], row["clean_class"], row["adv_class"], row["clean_prob"], row["adv_prob"]),
-        distance(run, row) if row["status"] == "fooled" else None,
+        *("" if path == title else printable(path), row.status, row.message or "", row.iterations),
+        *(row.label, row.clean_class, row.adv_class, row.clean_prob, row.adv_prob),
+        distance(run, row) if row.status == "fooled" else None,
         [
             f"{_fate(run, row, radius, vouches)} at {radius_name(run.settings.norm, radius)}"
             for radius in _radii(run, row)
@@ -93,11 +90,13 @@ def _cells(run: StoredRun, image: int, root: str, vouches: bool, title: str) -> 
 
 
 def _radii(run: StoredRun, row: Row) -> tuple[float, ...]:
-    return run.settings.radii if row["status"] in ATTACKED else ()
+    return run.settings.radii if row.status in ATTACKED else ()
 
 
 def _fate(run: StoredRun, row: Row, radius: float, vouches: bool) -> str:
-    return "broken" if is_broken(run, row, radius) else "robust" if vouches and stands(run, row, radius) else UNDECIDED
+    if is_broken(run, row, radius):
+        return "broken"
+    return "robust" if vouches and all(are_robust(run, radius, [row])) else UNDECIDED
 
 
 def _filters(runs: Sequence[StoredRun]) -> dict[str, str]:
@@ -112,19 +111,15 @@ def _filters(runs: Sequence[StoredRun]) -> dict[str, str]:
     return {value: value.replace("_", " ") for value in (*fates, *statuses)}
 
 
-def _input_of(row: Row) -> tuple[str, str | None]:
-    return row["input"], row["input_sha256"]
-
-
 def _has_files(runs: Sequence[StoredRun], image: int) -> bool:
-    return all(run.files is None or run.rows[image]["input"] in run.files for run in runs)
+    return all(run.files is None or run.rows[image].input in run.files for run in runs)
 
 
 def _by_interest(runs: Sequence[StoredRun]) -> Iterator[int]:
     """In turn: each run's weakest image, and one from an even spread. So any first part is a fair selection."""
 
     def weakest_first(run: StoredRun) -> list[int]:
-        sizes = [distance(run, row) if row["status"] == "fooled" else math.inf for row in run.rows]
+        sizes = [distance(run, row) if row.status == "fooled" else math.inf for row in run.rows]
         return sorted(range(len(sizes)), key=sizes.__getitem__)
 
     orders = [weakest_first(run) for run in runs]
@@ -133,8 +128,22 @@ def _by_interest(runs: Sequence[StoredRun]) -> Iterator[int]:
     return iter(dict.fromkeys(itertools.chain.from_iterable(zip(*orders, spread, strict=True))))
 
 
-def _to_picture(runs: Sequence[StoredRun], images: list[int]) -> list[int]:
-    readable = [image for image in images if any(run.rows[image]["status"] != "error" for run in runs)]
+def _sources_to_picture(runs: Sequence[StoredRun], images: list[int]) -> dict[int, list[Content | None]]:
+    """For each image that gets pictures, its source in each run, if that can still be read."""
+    readable = (image for image in images if any(run.rows[image].status != "error" for run in runs))
     chosen = [image for image in readable if _has_files(runs, image)][: PICTURED_ROWS // len(runs)]
-    totals = itertools.accumulate(len(runs) * pixel_count(runs[0].rows[image]["input"]) for image in chosen)
-    return [image for image, total in zip(chosen, totals, strict=True) if total <= PICTURED_PIXELS] or chosen[:1]
+    finder, pixels, sources = Finder(), 0, dict[int, list[Content | None]]()
+    if chosen and finder.at(runs[0].rows[chosen[0]].input).member:
+        chosen.sort()  # a compressed data set can only be read forwards
+    for image in chosen:
+        sources[image] = [_source(finder.at(run.rows[image].input), run.rounds_inputs) for run in runs]
+        pixels += sum(pixel_count(source) for source in sources[image] if source is not None)
+        if pixels > PICTURED_PIXELS:
+            break
+    return {image: sources[image] for image in images if image in sources}
+
+
+def _source(item: Input, rounded: bool) -> Content | None:
+    with suppress(ImageError):
+        return item.read(rounded)
+    return None

@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 import jinja2
 
-from ..results import StoredRun
+from ..results.stored_run import StoredRun
 from . import table, words
 from .chart import charts
+from .figures import Comparison, Figures
 from .gallery import gallery
-from .metrics import Metrics
 
 
-def page(runs: Sequence[StoredRun], figures: Sequence[Metrics], comparisons: Sequence[Metrics]) -> bytes:
+def page(runs: Sequence[StoredRun], figures: Sequence[Figures], comparisons: Sequence[Comparison]) -> bytes:
     drawn = []
     for norm in words.NORM_NAMES:
         if alike := {number: run for number, run in enumerate(runs) if run.settings.norm == norm}:
-            name = words.robustness_name(min((figures[number] for number in alike), key=lambda run: run["labelled"]))
+            name = words.robustness_name(min((figures[number] for number in alike), key=lambda run: run.labelled))
             drawn.append(charts(alike, name))
 
     environment = jinja2.Environment(
@@ -23,7 +23,7 @@ def page(runs: Sequence[StoredRun], figures: Sequence[Metrics], comparisons: Seq
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     html = environment.get_template("page.html").render(
-        runs=[{**run, "by_class": table.by_class(run), "findings": table.findings(run)} for run in figures],
+        runs=[{**vars(run), "by_class": table.by_class(run), "findings": table.findings(run)} for run in figures],
         warnings=words.warnings(figures),
         answer=words.answer(figures, comparisons),
         notes=[words.UNITS, *words.notes(figures)],

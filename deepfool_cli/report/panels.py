@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from ..results import Row
+from ..results.rows import Row
 from .pictures import amplification
 from .words import percent
 
@@ -20,9 +20,9 @@ def three_panels(source: NDArray[Any], output: NDArray[Any], row: Row, kind: str
     source, output = (pixels[::stride, ::stride].astype(np.float32) for pixels in (source, output))
     factor = amplification(output - source)
     panels = {
-        f"before: {row['clean_name']}, {percent(row['clean_prob'])}": source,
-        f"after: {row['adv_name']}, {percent(row['adv_prob'])}": output,
-        f"the change, amplified {factor:g}×: L2 {row['l2']:.3g}": 128 + factor * (output - source),
+        f"before: {row.clean_name}, {percent(row.clean_prob)}": source,
+        f"after: {row.adv_name}, {percent(row.adv_prob)}": output,
+        f"the change, amplified {factor:g}×: L2 {row.l2:.3g}": 128 + factor * (output - source),
     }
     figure = Figure((12, 0.4 + 4 * min(1.5, source.shape[0] / source.shape[1])), layout="constrained")
     for axes, (title, levels) in zip(figure.subplots(1, 3), panels.items(), strict=True):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from .metrics import Metrics
+from .figures import Comparison, Figures
 
 NORM_NAMES = {"2": "L2", "inf": "L∞"}
 ABSENT = "-"
@@ -33,46 +33,44 @@ def radius_name(norm: str, radius: float) -> str:
     return f"{NORM_NAMES[norm]} {size(norm, radius)}"
 
 
-def robustness_name(run: Metrics) -> str:
+def robustness_name(run: Figures) -> str:
     """Without labels, an answer that does not change may still be wrong."""
-    return "robust accuracy" if run["labelled"] else "share of answers unchanged"
+    return "robust accuracy" if run.labelled else "share of answers unchanged"
 
 
 def images(count: int) -> str:
     return "1 image" if count == 1 else f"{count} images"
 
 
-def warnings(runs: Sequence[Metrics]) -> list[str]:
+def warnings(runs: Sequence[Figures]) -> list[str]:
     """What a reader must know before any figure."""
     found: dict[str, list[str]] = {}
     for run in runs:
-        doubts = [f"no figure for robustness: {why}" for why in run["objections"]] + run["warnings"]
+        doubts = [f"no figure for robustness: {why}" for why in run.objections] + run.warnings
         for doubt in doubts:
-            found.setdefault(doubt, []).append(run["folder"])
+            found.setdefault(doubt, []).append(run.folder)
     return [f"{', '.join(folders)}: {doubt}." for doubt, folders in found.items()]
 
 
-def answer(runs: Sequence[Metrics], comparisons: Sequence[Metrics]) -> list[str]:
-    sentences = [f"{run['folder']}: {_of_run(run)}" if len(runs) > 1 else _of_run(run) for run in runs]
-    for _, group in groupby(comparisons, lambda item: (item["runs"], item["norm"])):
+def answer(runs: Sequence[Figures], comparisons: Sequence[Comparison]) -> list[str]:
+    sentences = [f"{run.folder}: {_of_run(run)}" if len(runs) > 1 else _of_run(run) for run in runs]
+    for _, group in groupby(comparisons, lambda item: (item.runs, item.norm)):
         at_radii = list(group)
         # Of many radii, the one where about half stand says most. Choosing by the difference would bias the test,
         # but a radius at which every image has the same fate in both says nothing.
-        telling = [item for item in at_radii if any(item["stand_only_in"])] or at_radii
-        middle = min(
-            telling, key=lambda item: abs(2 * item["stand_in_both"] + sum(item["stand_only_in"]) - runs[0]["inputs"])
-        )
+        telling = [item for item in at_radii if any(item.stand_only_in)] or at_radii
+        middle = min(telling, key=lambda item: abs(2 * item.stand_in_both + sum(item.stand_only_in) - runs[0].inputs))
         sentences += map(_of_comparison, at_radii if len(at_radii) <= 2 else [middle])
     return sentences
 
 
-def notes(runs: Sequence[Metrics]) -> list[str]:
+def notes(runs: Sequence[Figures]) -> list[str]:
     found = [
-        f"{run['folder']} has {images(run['left_out'])} that not every run has, which this comparison leaves out."
+        f"{run.folder} has {images(run.left_out)} that not every run has, which this comparison leaves out."
         for run in runs
-        if run["left_out"]
+        if run.left_out
     ]
-    if any(run["on_grid"] for run in runs):
+    if any(run.on_grid for run in runs):
         found.append(
             "A figure on the 8-bit grid is for saved files, whose pixels move in whole levels. The figure in papers "
             "is in floats, and lower: `deepfool evaluate` gives it."
@@ -80,38 +78,38 @@ def notes(runs: Sequence[Metrics]) -> list[str]:
     return [*found, CAVEAT]
 
 
-def _of_run(run: Metrics) -> str:
-    if run["clean_accuracy"] is None:
-        sentences = [f"The {images(run['inputs'])} have no labels.".replace("image have", "image has")]
+def _of_run(run: Figures) -> str:
+    if run.clean_accuracy is None:
+        sentences = [f"The {images(run.inputs)} have no labels.".replace("image have", "image has")]
     else:
-        scope = images(run["inputs"]) if run["labelled"] else "the images that have labels"
-        sentences = [f"Clean accuracy is {percent(run['clean_accuracy'])} on {scope}."]
-    known = [at for at in run["robust_accuracy"] if at["accuracy"] is not None]
+        scope = images(run.inputs) if run.labelled else "the images that have labels"
+        sentences = [f"Clean accuracy is {percent(run.clean_accuracy)} on {scope}."]
+    known = [at for at in run.robust_accuracy if at.accuracy is not None]
     figures = [
-        f"{with_interval(at['accuracy'], at['interval'], '' if index else '95% interval ')} "
-        f"at {radius_name(run['norm'], at['radius'])}"
+        f"{with_interval(at.accuracy, at.interval, '' if index else '95% interval ')} "
+        f"at {radius_name(run.norm, at.radius)}"
         for index, at in enumerate(known)
     ]
     if figures:
-        subject = "Robust accuracy" if run["labelled"] else "The share of answers unchanged"
-        sentences.append(f"{subject}{' of saved files' if run['on_grid'] else ''} is {', '.join(figures)}.")
-    for at in [at for at in run["robust_accuracy"] if at["reason"] and not run["objections"]][:1]:
-        sentences.append(f"It cannot answer for {radius_name(run['norm'], at['radius'])}: {at['reason']}.")
-    if run["median_distance"] is not None:
-        which = "the images that it gets right" if run["labelled"] else "the images"
-        sentences.append(f"Half of {which} fall within {radius_name(run['norm'], run['median_distance'])}.")
+        subject = "Robust accuracy" if run.labelled else "The share of answers unchanged"
+        sentences.append(f"{subject}{' of saved files' if run.on_grid else ''} is {', '.join(figures)}.")
+    for at in [at for at in run.robust_accuracy if at.reason and not run.objections][:1]:
+        sentences.append(f"It cannot answer for {radius_name(run.norm, at.radius)}: {at.reason}.")
+    if run.median_distance is not None:
+        which = "the images that it gets right" if run.labelled else "the images"
+        sentences.append(f"Half of {which} fall within {radius_name(run.norm, run.median_distance)}.")
     return " ".join(sentences)
 
 
-def _of_comparison(item: Metrics) -> str:
-    where = f"At {radius_name(item['norm'], item['radius'])}"
-    weaker, tougher = item["runs"] if item["difference"] > 0 else item["runs"][::-1]
-    if not item["difference"]:
+def _of_comparison(item: Comparison) -> str:
+    where = f"At {radius_name(item.norm, item.radius)}"
+    weaker, tougher = item.runs if item.difference > 0 else item.runs[::-1]
+    if not item.difference:
         return f"{where}, as many images stand in {tougher} as in {weaker}, which does not show that they are alike."
-    points = f"{100 * abs(item['difference']):.1f} points"
-    chance = "is beyond chance" if item["beyond_chance"] else "could be chance"
-    test = f"which {chance} (paired test, p = {item['p_value']:.2g})"
-    if item["same_model"]:
+    points = f"{100 * abs(item.difference):.1f} points"
+    chance = "is beyond chance" if item.beyond_chance else "could be chance"
+    test = f"which {chance} (paired test, p = {item.p_value:.2g})"
+    if item.same_model:
         return f"{where}, the attack in {weaker} is stronger than that in {tougher} on one model, by {points}, {test}."
-    fairness = "" if item["alike"] else " But they were not measured alike, which may be the whole difference."
+    fairness = "" if item.alike else " But they were not measured alike, which may be the whole difference."
     return f"{where}, {tougher} is more robust than {weaker} by {points}, {test}.{fairness}"

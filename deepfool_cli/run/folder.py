@@ -3,23 +3,27 @@
 import errno
 import os
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from .. import datasets
-from ..disk import write_whole
+from ..data.find import Finder
+from ..data.inputs import Input
+from ..data.listing import Listing
+from ..disk import resolved, write_whole
 from ..errors import ImageError, UsageError, WriteError, reason
-from ..results import MANIFEST, RESULTS, Row, csv_header, is_run_folder, manifest_bytes, read_manifest, read_rows
-from .inputs import Shard, resolved
+from ..machine import Shard
+from ..results.manifest import MANIFEST, Manifest, ModelIdentity, is_run_folder
+from ..results.rows import RESULTS, Row, csv_header, read_rows
+from ..settings import SUFFIXES, Request
 from .ledger import Entry, Ledger, fresh_stamp
 from .locks import STATE_PREFIX, Locks
-from .manifest import differences, refuse_differences
 from .migration import migrate
-from .output_files import Outputs
-from .task import Task
+from .output_files import OutputFiles
 
+PUBLISH_SECONDS = 1.0  # results.csv is rewritten at most this often ...
+PUBLISH_SHARE = 0.02  # ... and for at most this share of the time
 NAME_ERRORS = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST, errno.EINVAL, errno.EILSEQ)
 
 
@@ -30,8 +34,8 @@ class OutputFolder:
         self.path, self._shard = path, shard
         self._real = os.path.realpath(path)
         self._partial = self._own(STATE_PREFIX + "partial")  # one is enough: writers hold the lock
-        self._ledger = Ledger(self._own(STATE_PREFIX + "ledger.jsonl"))
-        self.outputs = Outputs(self._real)
+        self.ledger = Ledger(self._real)
+        self._images = OutputFiles(self._real)
 
     def __enter__(self) -> "OutputFolder":
         if os.path.lexists(self.path) and not os.path.isdir(self.path):
@@ -44,25 +48,21 @@ class OutputFolder:
             with self._writing():
                 self._locks.join()
                 self._joined = True
-                migrate(self._real, self._ledger, self._locks, self._replace)
-                self._ledger.refresh()
+                migrate(self._real, self.ledger, self._locks, self._replace)
+                self.ledger.refresh()
                 self._recover_rows()
         except BaseException:
             self.__exit__()
             raise
-        self.outputs.owners = {entry.output: path for path, entry in self.entries.items() if entry.output}
+        self._images.owners = {entry.output: path for path, entry in self.ledger.entries.items() if entry.output}
         return self
 
     def __exit__(self, *failure: object) -> None:
-        never_started = self._joined and self._shard.total == 1 and not os.path.exists(self._ledger.path)
+        never_started = self._joined and self._shard.total == 1 and not os.path.exists(self.ledger.path)
         self._locks.close(remove_files=never_started)
         if never_started and self._is_new:
             with suppress(OSError):
                 os.rmdir(self._real)
-
-    @property
-    def entries(self) -> dict[str, Entry]:
-        return self._ledger.entries
 
     def wait_for_other_shards(self) -> None:
         self._locks.leave()
@@ -72,124 +72,140 @@ class OutputFolder:
                     return
             time.sleep(0.2)
 
-    def manifest(self, overwrite: bool) -> dict[str, Any] | None:
-        """The settings of the rows that are here, or None if there are none or they cannot be known."""
+    def run_to_resume(self, request: Request, overwrite: bool) -> Manifest | None:
+        if (stored := self._manifest_here(overwrite)) and not overwrite:
+            self._refuse_differences(stored, request)
+            return stored
+        return None
+
+    def begin(self, manifest: Manifest, overwrite: bool, inputs: Iterable[Input]) -> None:
+        """Record the run's settings, unless they differ from those of the rows that are here."""
         with self._writing():
-            if os.path.exists(self._ledger.path) or is_run_folder(self._real):
+            self.ledger.refresh()
+            stored = self._manifest_here(overwrite)
+            if stored and not overwrite:
+                self._refuse_differences(stored, manifest.request, manifest.model)
+                manifest = replace(manifest, search_version=stored.search_version, migrated_from=stored.migrated_from)
+            else:
+                # Under the same settings, the other shards may already have started again.
+                is_alike = stored and not stored.differences(manifest.request, manifest.model)
+                is_same = is_alike and stored and stored.search_version == manifest.search_version
+                self._remove([path for path in self.ledger.entries if not is_same or self._shard.owns(path)])
+            self._write_if_changed(MANIFEST, replace(manifest, listed=False).as_bytes())
+            self._manifest, self._manifest_stamp = manifest, fresh_stamp(self._own(MANIFEST))
+        self._images.expect(inputs, SUFFIXES[manifest.request.settings.format])
+
+    def is_own_file(self, path: str) -> bool:
+        relative = resolved(path).removeprefix(self._real + os.sep)
+        return relative in self._images.owners or relative in (RESULTS, MANIFEST) or relative.startswith(STATE_PREFIX)
+
+    def amend(self, entry: Entry, moved_from: str) -> None:
+        """Record where an input is now, whose row still holds."""
+        with self._writing():
+            self.ledger.append([entry], moved_from)
+            if entry.output:
+                self._images.owners[entry.output] = entry.input
+
+    def withdraw(self, inputs: Iterable[str]) -> None:
+        """Take these inputs' rows out of results.csv, which must happen before their images are replaced."""
+        with self._writing():
+            known = filter(None, map(self.ledger.entries.get, inputs))
+            if stale := {entry.input: entry.without_row() for entry in known if entry.status}:
+                self.ledger.refresh()
+                # results.csv first: a row that it has and the ledger lacks would be taken for lost, and brought back.
+                self._write_results((self.ledger.entries | stale).values())
+                self.ledger.append(list(stale.values()))
+
+    def commit(self, item: Input, row: Row, data: bytes | None) -> Row:
+        """Put the image in place, and only then record its row, which is returned with its `output`."""
+        entry = Entry(item.path, item.name, row.input_sha256, item.stamp, item.label)
+        with self._writing():
+            self._check_settings_still_hold()
+            if self.ledger.has_image(item.path):
+                self.withdraw([item.path])
+            self._images.delete(self.ledger.entries.get(item.path, entry))
+            if data is not None:
                 try:
-                    return read_manifest(self.path)
+                    entry = self._place(entry, data)
+                    row = row._replace(output=entry.output)
+                except ImageError as error:
+                    row = Row(input=item.path, name=item.name, status="error", message=str(error))
+            self.ledger.append([entry.with_row(row)])
+            self._has_news = True
+        return row
+
+    def publish_if_due(self, listing: Listing) -> None:
+        if self._has_news and time.monotonic() >= self._publish_at:
+            self.publish(listing)
+
+    def publish(self, listing: Listing, final: bool = False) -> None:
+        """Write results.csv: rows for inputs that this run was not given, then the others in their order.
+
+        Inputs with no row are recorded as still to do.
+        """
+        started, listed, order = time.monotonic(), listing.is_complete, listing.met.copy()  # a stream may be adding
+        with self._writing():
+            self.ledger.refresh()
+            known, self._has_news = self.ledger.entries, False
+            self.ledger.append([Entry(path) for path in order if path not in known])
+            others = [entry for path, entry in known.items() if path not in order]
+            entries = [entry for entry in others if not final or self._outlasts_the_run(entry)]
+            entries += [known[path] for path in order]
+            manifest = replace(Manifest.read(self.path), inputs=len(entries), listed=listed)
+            self._write_if_changed(MANIFEST, manifest.as_bytes())
+            self._write_results(entries)
+            if final and (self.ledger.line_count > len(entries) or list(known.values()) != entries):
+                self._replace(self.ledger.path, self.ledger.replaced_by(entries))
+        self._publish_at = started + max(PUBLISH_SECONDS, (time.monotonic() - started) / PUBLISH_SHARE)
+
+    def _manifest_here(self, overwrite: bool) -> Manifest | None:
+        """None if there are no rows, or their settings cannot be known."""
+        with self._writing():
+            if os.path.exists(self.ledger.path) or is_run_folder(self._real):
+                try:
+                    return Manifest.read(self.path)
                 except UsageError as error:
-                    if not overwrite and any(entry.status for entry in self.entries.values()):
+                    if not overwrite and any(entry.status for entry in self.ledger.entries.values()):
                         raise UsageError(f"{error}; --overwrite starts again") from error
                     return None
             if theirs := [name for name in (MANIFEST, RESULTS) if os.path.lexists(self._own(name))]:
                 raise UsageError(f"{self.path} has a {theirs[0]} that deepfool did not write; choose another folder")
         return None
 
-    def begin(self, manifest: dict[str, Any], overwrite: bool) -> None:
-        """Record the run's settings, unless they differ from those of the rows that are here."""
-        with self._writing():
-            self._ledger.refresh()
-            stored = self.manifest(overwrite)
-            if stored and not overwrite:
-                refuse_differences(self.path, stored, manifest)
-                manifest = stored | manifest | {"search_version": stored["search_version"]}  # its rows stay
-            else:
-                # Under the same settings, the other shards may already have started again.
-                is_older = stored and stored["search_version"] != manifest["search_version"]
-                everything = stored is None or is_older or differences(stored, manifest)
-                self._remove([path for path in self.entries if everything or self._shard.owns(path)])
-            progress = (stored or {}).get("progress", {}) | {"listed": False}
-            self._write_if_changed(MANIFEST, manifest_bytes(manifest | {"progress": progress}))
-            self._manifest, self._manifest_stamp = manifest, fresh_stamp(self._own(MANIFEST))
-
-    def is_own_file(self, path: str) -> bool:
-        relative = resolved(path).removeprefix(self._real + os.sep)
-        return relative in self.outputs.owners or relative in (RESULTS, MANIFEST) or relative.startswith(STATE_PREFIX)
-
-    def amend(self, entry: Entry, moved_from: str) -> None:
-        """Record where an input is now, whose row still holds."""
-        with self._writing():
-            self._ledger.append([entry], moved_from)
-            if entry.output:
-                self.outputs.owners[entry.output] = entry.input
-
-    def withdraw(self, inputs: Iterable[str]) -> None:
-        """Take these inputs' rows out of results.csv, which must happen before their images are replaced."""
-        with self._writing():
-            if stale := [self.entries[path].without_row() for path in inputs]:
-                self._ledger.refresh()
-                gone = {entry.input for entry in stale}
-                # results.csv first: a row that it has and the ledger lacks would be taken for lost, and brought back.
-                self._write_results(entry for path, entry in self.entries.items() if path not in gone)
-                self._ledger.append(stale)
-
-    def commit(self, task: Task, row: Row, data: bytes | None) -> Row:
-        """Put the image in place, and only then record its row, which is returned with its `output`."""
-        entry = Entry(task.path, task.name, row["input_sha256"], task.stamp, task.label)
-        with self._writing():
-            self._check_settings_still_hold()
-            if previous := self.entries.get(task.path):
-                self.withdraw([task.path] if previous.status == "fooled" else [])
-                self.outputs.delete(previous)
-            if data is not None:
-                try:
-                    entry = self._place(entry, task, data)
-                    row = row | {"output": entry.output}
-                except ImageError as error:
-                    row = task.error_row(error)
-            self._ledger.append([entry.with_row(row)])
-        return row
-
-    def publish(self, order: Collection[str], listed: bool, final: bool = False) -> None:
-        """Write results.csv: rows for inputs that this run was not given, then the others in `order`.
-
-        Inputs with no row are recorded as still to do. Until all are `listed`, more may come.
-        """
-        with self._writing():
-            self._ledger.refresh()
-            if unknown := [Entry(path) for path in order if path not in self.entries]:
-                self._ledger.append(unknown)
-            known = self.entries
-            others = [entry for path, entry in known.items() if path not in order]
-            entries = [entry for entry in others if not final or self._outlasts_the_run(entry)]
-            entries += [known[path] for path in order]
-            progress = {"inputs": len(entries), "listed": listed}
-            self._write_if_changed(MANIFEST, manifest_bytes(read_manifest(self.path) | {"progress": progress}))
-            self._write_results(entries)
-            if final and (self._ledger.line_count > len(entries) or list(known.values()) != entries):
-                self._replace(self._ledger.path, self._ledger.replaced_by(entries))
+    def _refuse_differences(self, stored: Manifest, request: Request, model: ModelIdentity | None = None) -> None:
+        if found := stored.differences(request, model):
+            raise UsageError(f"{self.path} was made with {'; '.join(found)}. Use another folder, or --overwrite")
 
     def _outlasts_the_run(self, entry: Entry) -> bool:
         """A result does. An error, or work to do, goes with its file, and one for a folder goes with the run."""
-        if entry.status not in (None, "error") or (datasets.exists(entry.input) and not os.path.isdir(entry.input)):
+        if entry.status not in (None, "error") or (Finder().at(entry.input).exists and not os.path.isdir(entry.input)):
             return True
-        self.outputs.delete(entry)
+        self._images.delete(entry)
         return False
 
     def _recover_rows(self) -> None:
         """Carry on from results.csv where the ledger has been lost, emptied or cut short."""
         with suppress(FileNotFoundError, UsageError):
             results = Path(self._own(RESULTS))
-            recorded = sum(entry.line.count("\n") for entry in self.entries.values())
+            recorded = sum(entry.line.count("\n") for entry in self.ledger.entries.values())
             if results.read_bytes().count(b"\n") <= recorded + 1 or not is_run_folder(self._real):
                 return
             recovered = []
             for row in read_rows(str(results)):
-                if not ((known := self.entries.get(row["input"])) and (known.status or known.output)):
-                    entry = Entry(row["input"], row["name"], row["input_sha256"]).with_row(row)
-                    recovered.append(self.outputs.as_found(entry, row["output"]))
-            self._ledger.append(recovered)
+                if not ((known := self.ledger.entries.get(row.input)) and (known.status or known.output)):
+                    entry = Entry(row.input, row.name, row.input_sha256).with_row(row)
+                    recovered.append(self._images.as_found(entry, row.output))
+            self.ledger.append(recovered)
 
     def _check_settings_still_hold(self) -> None:
         """Another shard may have been started with --overwrite and other settings."""
         if (stamp := fresh_stamp(self._own(MANIFEST))) != self._manifest_stamp:
-            refuse_differences(self.path, read_manifest(self.path), self._manifest)
+            self._refuse_differences(Manifest.read(self.path), self._manifest.request, self._manifest.model)
             self._manifest_stamp = stamp
 
-    def _place(self, entry: Entry, task: Task, data: bytes) -> Entry:
-        entry, path = self.outputs.claim(entry, task, data)
-        self._ledger.append([entry])  # claimed first, so that a kill cannot leave a file that nobody owns
+    def _place(self, entry: Entry, data: bytes) -> Entry:
+        entry, path = self._images.claim(entry, data)
+        self.ledger.append([entry])  # claimed first, so that a kill cannot leave a file that nobody owns
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             self._replace(path, data, sync=False)  # after a power cut, its size shows whether it arrived
@@ -201,10 +217,10 @@ class OutputFolder:
 
     def _remove(self, inputs: list[str]) -> None:
         self.withdraw(inputs)
-        entries = dict(self.entries)
+        entries = dict(self.ledger.entries)
         for path in inputs:
-            self.outputs.delete(entries.pop(path))
-        self._replace(self._ledger.path, self._ledger.replaced_by(entries.values()))
+            self._images.delete(entries.pop(path))
+        self._replace(self.ledger.path, self.ledger.replaced_by(entries.values()))
 
     def _write_results(self, entries: Iterable[Entry]) -> None:
         lines = (entry.current_line for entry in entries if entry.status)

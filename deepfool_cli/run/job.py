@@ -1,43 +1,36 @@
 """A whole run, step by step. torch is imported only once it is needed."""
 
 import gc
+import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING
 
-from ..errors import DeepFoolError
-from ..machine import launch
-from ..results import Row, StoredRun, model_title, preprocessing_title
+from ..data.inputs import Input
+from ..data.listing import Listing, even_sample
+from ..disk import file_stamp
+from ..errors import DeepFoolError, UsageError
+from ..machine import Shard, launch
+from ..results.manifest import Manifest
+from ..results.rows import Row
+from ..results.stored_run import StoredRun
+from ..settings import FOLDERS, Request
 from .folder import OutputFolder
-from .inputs import Input, Shard, even_sample
-from .intake import Intake, check_inputs
-from .labels import Labels, TableLabels, labels_from
-from .manifest import Request, make_manifest, refuse_differences
-from .signals import uninterrupted
-from .task import Task
+from .plan import Plan
 
 if TYPE_CHECKING:
-    from ..data.preprocessing import Preprocessing
-    from .pipeline import Finished, Pipeline
+    from .setup import Setup
 
 log = logging.getLogger(__name__)
 
-PUBLISH_SECONDS = 1.0  # results.csv is rewritten at most this often ...
-PUBLISH_SHARE = 0.02  # ... and for at most this share of the time
 
-
-class Listener(Protocol):
+class Listener:
     def start(self, total: int | None) -> None: ...
     def row(self, row: Row) -> None: ...
-
-
-class _Loaded(NamedTuple):
-    pipeline: "Pipeline"
-    manifest: dict[str, Any]
 
 
 @dataclass
@@ -47,181 +40,154 @@ class Summary:
     statuses: Counter[str] = field(default_factory=Counter)
     answers: Counter[tuple[int | None, int]] = field(default_factory=Counter)  # pairs of label and clean class
     class_count: int = 0
-    inputs: list[str] = field(default_factory=list)  # of all shards
     already_done: int = 0
-    unlabelled: int = 0
     l2_sum: float = 0
     seconds: float = 0  # reading, attacking and writing, without start-up
 
     def add(self, row: Row) -> None:
-        self.statuses[row["status"]] += 1
-        self.l2_sum += row["l2"] or 0
-        if row["clean_class"] is not None:
-            self.answers[row["label"], row["clean_class"]] += 1
+        self.statuses[row.status] += 1
+        self.l2_sum += row.l2 or 0
+        if row.clean_class is not None:
+            self.answers[row.label, row.clean_class] += 1
 
 
 @dataclass
 class Job:
     request: Request
+    listener: Listener = field(default_factory=Listener)
     device: str | None = None
     batch_size: int | None = None
     shard: Shard = field(default_factory=Shard)
     overwrite: bool = False
-    show_downloads: bool = False
+    shows_downloads: bool = False
     limit: int | None = None
     summary: Summary = field(default_factory=Summary)
+    listing: Listing = field(init=False)
 
-    def run(self, inputs: Iterable[Input], streaming: bool, output: str, listener: Listener) -> None:
+    def run(self, inputs: Iterable[Input], output: str, streaming: bool = False) -> None:
         """`streaming` inputs are taken as they arrive. Others are all checked before the work starts."""
-        labels, settings = labels_from(self.request.labels), self.request.settings
         with OutputFolder(output, self.shard) as folder:
-            stored = self._run_to_resume(folder)
-            intake = Intake(inputs, streaming, folder, labels, self.shard, settings, self.overwrite, self.limit)
-            loaded = self._load_if_needed(stored, intake, labels, output)
-            self._begin(folder, loaded.manifest if loaded else stored, intake)
-            self._work(loaded, intake, folder, listener)
-            self._finish(folder, intake)
+            stored = folder.run_to_resume(self.request, self.overwrite)
+            inputs = (item for item in inputs if not folder.is_own_file(item.path))
+            self.listing = listing = Listing(inputs, streaming, self.request.labels, self.limit)
+            is_known = stored and _has_the_same_model_files(stored, self.request)
+            # A stream does not delay the model's faults, unless its first folder may have to name the classes.
+            loads_first = listing.streaming and not is_known and self.request.labels != FOLDERS
+            setup = self._load(stored, None) if loads_first else None
 
-    def run_in_memory(self, inputs: Iterable[Input], listener: Listener, kept_files: int) -> StoredRun:
+            to_do = self._to_do(folder, stored)
+            at_hand = self._first_work(to_do)
+            count = None if listing.streaming and at_hand else len(at_hand)
+            if stored and is_known and not at_hand:
+                self._announce(stored, count)
+            else:
+                setup = setup or self._load(stored, count)
+                folder.begin(setup.manifest, self.overwrite, listing.chosen)
+                folder.withdraw(item.path for item in at_hand)
+                self._announce(setup.manifest, count)
+                self._attack_into(folder, setup, itertools.chain(at_hand, self._arriving(to_do, folder, setup)))
+            folder.publish(listing, final=True)
+            if self.summary.statuses["error"] and launch().stops_together:
+                folder.wait_for_other_shards()
+
+    def run_in_memory(self, inputs: Iterable[Input], kept_files: int) -> StoredRun:
         """With no output folder. Only an even sample of the inputs keep their output."""
-        labels, offered = labels_from(self.request.labels), dict(inputs)
-        given = even_sample(offered, self.limit or len(offered))
-        tasks = [Task(path, name, label=labels.of(path)) for path, name in given.items()]
-        self.summary.inputs = list(given)
-        self.summary.unlabelled = sum(task.label is None for task in tasks) * isinstance(labels, TableLabels)
-        check_inputs(given, labels, self.summary.unlabelled)
-        pipeline, manifest = self._load(None, labels, offered, len(tasks))
-        self._announce(manifest)
+        self.listing = Listing(inputs, False, self.request.labels, self.limit)
+        chosen, rows = list(self.listing), dict[str, Row]()
+        files = dict[str, bytes | None].fromkeys(item.path for item in even_sample(chosen, kept_files))
 
-        rows, files = dict[str, Row](), dict[str, bytes | None].fromkeys(even_sample(given, kept_files))
-        listener.start(len(tasks))
-        started = time.monotonic()
-        with pipeline:
-            for task, row, data in filter(None, pipeline.run(tasks)):
-                rows[task.path] = row
-                if task.path in files:
-                    files[task.path] = data
-                self.summary.add(row)
-                listener.row(row)
-        self.summary.seconds = time.monotonic() - started
-        return StoredRun("", manifest, self.request.settings, [rows[path] for path in given], files=files)
+        def keep(item: Input, row: Row, data: bytes | None) -> Row:
+            rows[item.path] = row
+            if item.path in files:
+                files[item.path] = data
+            return row
 
-    def filter(self, task: Task) -> tuple["Finished", "Preprocessing"]:
-        """Attack one image, with no output folder."""
-        loaded = self._load(None, None, (), count=1)
-        self._announce(loaded.manifest)
-        with loaded.pipeline as pipeline:
-            (finished,) = filter(None, pipeline.run([task]))
-        return finished, pipeline.classifier.preprocessing
+        setup = self._load(None, len(chosen))
+        self._announce(setup.manifest, len(chosen))
+        self._attack(setup, chosen, keep)
+        return StoredRun("", setup.manifest, [rows[item.path] for item in chosen], files=files)
 
-    def _run_to_resume(self, folder: OutputFolder) -> dict[str, Any]:
-        stored = folder.manifest(self.overwrite)
-        if self.overwrite or not stored:
-            return {}
-        refuse_differences(folder.path, stored, {"settings": self.request.as_json()})
-        return stored
-
-    def _load_if_needed(
-        self, stored: dict[str, Any], intake: Intake, labels: Labels | None, output: str
-    ) -> _Loaded | None:
-        if not intake.streaming:
-            intake.check()
-        is_known = stored and self.request.is_surely_the_model_of(stored)
-        # A stream does not delay the model's faults, unless its first folder may have to name the classes.
-        if (is_known or self.request.labels == "folders") and not intake.wait_for_work() and is_known:
-            return None
-        count = None if intake.streaming else len(intake.at_hand)
-        loaded = self._load(stored, labels, intake.offered or intake.met, count)
-        if stored:
-            refuse_differences(output, stored, loaded.manifest)
-        intake.wait_for_work()
-        return loaded
-
-    def _load(
-        self, stored: dict[str, Any] | None, labels: Labels | None, paths: Iterable[str], count: int | None
-    ) -> _Loaded:
-        """A stream has no `count`."""
-        card = self.request.card()
-        with _without_garbage_collection():
-            from ..engine.attacker import Attack
-            from ..models.load import load
-            from ..network.devices import as_current, choose_device
-            from .naming import with_classes_named
-            from .pipeline import Pipeline
-
-            device = choose_device(self.device)
-            with as_current(device):
-                classifier = load(card, self.show_downloads)
-            if labels:
-                inputs = {path: labels.of(path) for path in paths}
-                classifier = with_classes_named(classifier, self.request, stored, labels, inputs, count is None)
-            manifest = make_manifest(self.request, card, classifier, str(device))
-            heed = manifest["doubts"].extend if labels else None  # one image alone gives no figure
-            attack = Attack(classifier, self.request.settings, device, self.batch_size, count, heed=heed)
-        return _Loaded(Pipeline(attack, classifier, count is None), manifest)
-
-    def _begin(self, folder: OutputFolder, manifest: dict[str, Any], intake: Intake) -> None:
-        self._announce(manifest)
-        if intake.at_hand or self.overwrite or manifest != folder.manifest(self.overwrite):
-            folder.begin(manifest, self.overwrite)
-            folder.withdraw(intake.stale())
-            _publish(folder, intake)
-
-    def _announce(self, manifest: dict[str, Any]) -> None:
-        self.summary.class_count = len(manifest["model"]["class_names"])
-        device = f"; on {manifest['device']}" if "device" in manifest else ""
-        log.info("%s; %s%s", model_title(manifest), preprocessing_title(manifest), device)
-
-    def _work(self, loaded: _Loaded | None, intake: Intake, folder: OutputFolder, listener: Listener) -> None:
-        listener.start(None if intake.streaming and intake.at_hand else len(intake.at_hand))
-        if not loaded:
+    def _to_do(self, folder: OutputFolder, stored: Manifest | None) -> Iterator[Input]:
+        ours = (item for item in self.listing if self.shard.owns(item.path))
+        if stored is None:
+            yield from ours
             return
-        started = time.monotonic()
-        publish_at, unpublished = started, False
+        plan = Plan(folder.ledger, self.listing, stored)
+        for item in ours:
+            reason, entry = plan.decide(item)
+            if entry and (current := plan.up_to_date(entry, item)) is not entry:
+                folder.amend(current, moved_from=entry.input)
+            if reason:
+                yield item
+            else:
+                self.summary.already_done += 1
+
+    def _first_work(self, to_do: Iterator[Input]) -> list[Input]:
+        """All of a list, or the start of a stream. Before --overwrite removes anything, an input must exist."""
+        at_hand, met = [], self.listing.met
+        for item in to_do:
+            at_hand.append(item)
+            if self.listing.streaming and (item.exists or not self.overwrite):
+                break
+        if self.overwrite and not any(item.exists for item in met.values()):
+            raise UsageError(f"none of the inputs exists, such as {next(iter(met))}, so nothing was overwritten")
+        return at_hand
+
+    def _arriving(self, to_do: Iterator[Input], folder: OutputFolder, setup: "Setup") -> Iterator[Input]:
+        """The rest of a stream. Withdrawing a row rewrites results.csv, so that is done once for all that changed."""
+        for item in to_do:
+            if folder.ledger.has_image(item.path):
+                changed = Plan(folder.ledger, self.listing, setup.manifest).changed_results()
+                folder.withdraw([item.path, *filter(self.shard.owns, changed)])
+            yield item
+
+    def _load(self, stored: Manifest | None, count: int | None) -> "Setup":
+        # Importing torch makes a great many objects that stay. Searching them for garbage costs half a second.
+        gc.disable()
         try:
-            with loaded.pipeline as pipeline:
-                for finished in pipeline.run(intake):
-                    if finished:
-                        with uninterrupted():
-                            row = folder.commit(*finished)
-                        self.summary.add(row)
-                        listener.row(row)
-                        unpublished = True
-                    if unpublished and (now := time.monotonic()) >= publish_at:
-                        _publish(folder, intake)
-                        publish_at = now + max(PUBLISH_SECONDS, (time.monotonic() - now) / PUBLISH_SHARE)
-                        unpublished = False
+            from .setup import Setup
+
+            return Setup(self.request, self.listing, stored, count, self.device, self.batch_size, self.shows_downloads)
+        finally:
+            gc.freeze()
+            gc.enable()
+
+    def _announce(self, manifest: Manifest, count: int | None) -> None:
+        device = f"; on {manifest.device}" if manifest.device else ""
+        log.info("%s; %s%s", manifest.model_title, manifest.preprocessing_title, device)
+        self.summary.class_count = len(manifest.model.class_names)
+        self.listener.start(count)
+
+    def _attack_into(self, folder: OutputFolder, setup: "Setup", inputs: Iterable[Input]) -> None:
+        folder.publish(self.listing)
+        try:
+            self._attack(setup, inputs, folder.commit, lambda: folder.publish_if_due(self.listing))
         except BaseException:
             with suppress(DeepFoolError):  # the ledger has the rows, and the first failure is the one to report
-                _publish(folder, intake)
+                folder.publish(self.listing)
             raise
+
+    def _attack(
+        self,
+        setup: "Setup",
+        inputs: Iterable[Input],
+        store: Callable[[Input, Row, bytes | None], Row],
+        tick: Callable[[], None] = lambda: None,
+    ) -> None:
+        def keep(item: Input, row: Row, data: bytes | None) -> None:
+            row = store(item, row, data)
+            self.summary.add(row)
+            self.listener.row(row)
+
+        started = time.monotonic()
+        setup.attack(inputs, keep, tick)
         self.summary.seconds = time.monotonic() - started
 
-    def _finish(self, folder: OutputFolder, intake: Intake) -> None:
-        with uninterrupted():
-            _publish(folder, intake, final=True)
-        summary = self.summary
-        summary.inputs, summary.already_done, summary.unlabelled = (
-            list(intake.met),
-            intake.already_done,
-            intake.unlabelled,
-        )
-        intake.check()
-        if summary.statuses["error"] and launch().stops_together:
-            folder.wait_for_other_shards()
 
-
-def _publish(folder: OutputFolder, intake: Intake, final: bool = False) -> None:
-    listed = intake.is_listed  # read first, and the inputs copied, since a stream's thread may still be adding
-    folder.publish(intake.met.copy(), listed, final)
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Importing torch makes a great many objects that stay. Searching them for garbage costs half a second."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
+def _has_the_same_model_files(stored: Manifest, request: Request) -> bool:
+    """Then the model need not be loaded to be recognised, unless it has the user's code, which can read any file."""
+    model = stored.model
+    has_code = model.code_sha256 not in (None, model.weights_file_sha256)
+    if has_code or ":" in model.preprocessing.get("preprocess", "") or request.options != stored.request.options:
+        return False
+    return all(file_stamp(path) == stamp for path, stamp in stored.model_files.items())

@@ -5,13 +5,15 @@ one. Each append starts on a new line, so one that was cut short is simply unrea
 """
 
 import json
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..data.dataset import Label
 from ..disk import Stamp, file_stamp
-from ..results import COLUMNS, Row, csv_line, parse_line
+from ..results.rows import COLUMNS, Row, csv_line, parse_line
+from .locks import STATE_PREFIX
 
 
 class Entry(NamedTuple):
@@ -37,10 +39,10 @@ class Entry(NamedTuple):
     def current_line(self) -> str:
         """With empty cells for the columns that have been added since."""
         missing = len(COLUMNS) - self.columns
-        return self.line if not missing else csv_line(self.row) if missing < 0 else f"{self.line[:-1]}{',' * missing}\n"
+        return csv_line(self.row) if missing < 0 else self.line[:-1] + "," * missing + "\n"
 
     def with_row(self, row: Row) -> "Entry":
-        return self._replace(status=row["status"], line=csv_line(row), columns=len(COLUMNS))
+        return self._replace(status=row.status, line=csv_line(row), columns=len(COLUMNS))
 
     def without_row(self) -> "Entry":
         return self._replace(status=None, line="", columns=0)
@@ -64,13 +66,16 @@ def json_lines(path: str) -> Iterator[Any]:
 
 
 class Ledger:
-    """Callers hold the folder's lock around every method."""
+    """Callers hold the folder's lock around every method that reads or writes the file."""
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, folder: str) -> None:
+        self.folder, self.path = folder, os.path.join(folder, STATE_PREFIX + "ledger.jsonl")
         self.entries: dict[str, Entry] = {}
         self.line_count = 0
         self._known: Stamp | None = None  # the file's stamp when `entries` last matched it
+
+    def has_image(self, path: str) -> bool:
+        return path in self.entries and self.entries[path].status == "fooled"
 
     def refresh(self) -> None:
         """Read what other shards have added."""
@@ -88,6 +93,8 @@ class Ledger:
 
     def append(self, entries: list[Entry], moved_from: str | None = None) -> None:
         """`moved_from` names an entry that the one given replaces, in the same line so that a kill cannot part them."""
+        if not entries:
+            return
         current, self._known = fresh_stamp(self.path) == self._known, None
         with open(self.path, "a", encoding="ascii") as file:
             file.writelines("\n" + _line(entry, moved_from) for entry in entries)

@@ -4,13 +4,26 @@ import fcntl
 import os
 import re
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import IO
 
 from ..errors import BusyError, WriteError, reason
-from .inputs import Shard
+from ..machine import Shard
 
 STATE_PREFIX = ".deepfool-"
+
+_open_files = weakref.WeakSet[IO[bytes]]()
+
+
+def _let_go() -> None:
+    """A forked process must not keep its parent's locks alive."""
+    for file in _open_files:
+        file.close()
+
+
+os.register_at_fork(after_in_child=_let_go)
 
 
 def is_held(path: str) -> bool:
@@ -30,9 +43,10 @@ class Locks:
         self._folder, self._real, self._shard = folder, real_folder, shard
         self._threads, self._depth = threading.RLock(), 0
         self._writing, self._own = (
-            open(os.path.join(real_folder, f"{STATE_PREFIX}{name}.lock"), "ab")  # noqa: SIM115
+            open(os.path.join(real_folder, f"{STATE_PREFIX}{name}.lock"), "ab", buffering=0)  # noqa: SIM115
             for name in ("write", f"{shard.number}-of-{shard.total}")
         )
+        _open_files.update((self._writing, self._own))
 
     @contextmanager
     def writing(self) -> Iterator[None]:

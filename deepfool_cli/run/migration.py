@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..errors import UsageError
-from ..results import MANIFEST, manifest_bytes, read_manifest
+from ..results.manifest import MANIFEST, Manifest
 from .ledger import Entry, Ledger, json_lines
 from .locks import Locks, is_held
 
@@ -29,7 +29,7 @@ def migrate(folder: str, ledger: Ledger, locks: Locks, replace: Callable[[str, b
     if _stored_version(manifest) in (None, 1) and (entries := _old_entries(os.path.join(old, "ledger.jsonl"))):
         replace(ledger.path, ledger.replaced_by(entries))
         with suppress(UsageError):  # a damaged run.json is reported later, with its remedy
-            replace(manifest, manifest_bytes(read_manifest(folder)))
+            replace(manifest, Manifest.read(folder).as_bytes())
     shutil.rmtree(old)
 
 

@@ -3,7 +3,7 @@ torchvision's transforms or the model's own function. Nothing here touches the t
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,15 +14,16 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as transforms
 
-from .. import datasets
-from ..data.decode import open_image, read_levels, to_pillow
+from ..data.decode import open_image, read, to_pillow
+from ..data.find import Finder
 from ..data.preprocessing import Preprocessing
+from ..disk import inside
 from ..errors import ImageError, UsageError, reason
-from ..models.card import PREPROCESSING_OPTIONS, describe, located, runs_code
+from ..models.card import card_for, model_options, runs_code
 from ..models.classifier import Classifier
 from ..models.load import load
-from ..results import Row, StoredRun, inside
-from .manifest import describe_model, model_differences
+from ..results.rows import Row
+from ..results.stored_run import StoredRun
 
 Loaded = Image.Image | Tensor
 
@@ -32,27 +33,24 @@ class Verifier:
     run: StoredRun
     classifier: Classifier
     own_model: bool  # the run's own, rather than one to measure transfer to
+    finder: Finder = field(default_factory=Finder)
 
     @classmethod
     def open(cls, run: StoredRun, model: str | None, weights: str | None) -> "Verifier":
-        stored = run.manifest["settings"]
-        if model is None and runs_code(stored["model"]):  # a folder is only data
-            raise UsageError(f"this run's model can run code; if you trust it, add --model {stored['model']}")
+        own = run.manifest.request.options
+        if model is None and runs_code(own.model):  # a folder is only data
+            raise UsageError(f"this run's model can run code; if you trust it, add --model {own.model}")
+        given = model_options(model or own.model, weights)
         # A card of the run's name, wherever it now lies, is meant as a check of the run. A transfer figure with
         # exit code 0 would mislead.
-        same_card = runs_code(model or "") and os.path.basename(model or "") == os.path.basename(stored["model"])
+        same_card = runs_code(given.model) and os.path.basename(given.model) == os.path.basename(own.model)
         means_own = model is None or (same_card and not weights)
-        options = (
-            {name: stored.get(name) for name in PREPROCESSING_OPTIONS}
-            if means_own or located(model or "") == stored["model"]
-            else {}
-        )
-        classifier = load(
-            describe(model or stored["model"], weights or (stored["weights"] if means_own else None), None, options)
-        )
+        if means_own or given.model == own.model:
+            given = own._replace(model=given.model, weights=given.weights or (own.weights if means_own else None))
+        classifier = load(card_for(given._replace(classes=None)))
         classifier.module.cpu()  # a card may have moved it
-        names = {"class_names": run.manifest["model"].get("class_names")}  # no verdict depends on them
-        different = model_differences(run.manifest["model"], describe_model(classifier) | names)
+        identity = replace(classifier.identity(), class_names=run.manifest.model.class_names)  # no verdict needs them
+        different = run.manifest.model.differences(identity)
         if different and means_own:
             raise UsageError(
                 f"the model has changed, and differs from the run's: {run.folder} was made with "
@@ -63,27 +61,29 @@ class Verifier:
     def check(self, row: Row) -> None:
         """Raises ImageError, with the reason, if a `fooled` row no longer holds."""
         image = self._output(row)
-        if (answer := self._answer(image)) != row["adv_class"] or answer == row["clean_class"]:
-            raise ImageError(
-                f"the model now answers class {answer}; the row has {row['clean_class']} -> {row['adv_class']}"
-            )
+        if (answer := self._answer(image)) != row.adv_class or answer == row.clean_class:
+            raise ImageError(f"the model now answers class {answer}; the row has {row.clean_class} -> {row.adv_class}")
         if isinstance(image, Image.Image) and self.run.settings.size == "original":
             view, in_half = self.classifier.preprocessing.own_view, self.classifier.in_half
-            if not view and self._answer(transforms.pil_to_tensor(image)) == row["clean_class"]:
+            if not view and self._answer(transforms.pil_to_tensor(image)) == row.clean_class:
                 raise ImageError("it does not fool the model when it is loaded as a tensor")
-            if view and in_half and in_half(view.model_input(image)).argmax() == row["clean_class"]:
+            if view and in_half and in_half(view.model_input(image)).argmax() == row.clean_class:
                 raise ImageError("it does not fool the model in the half precision that the model was saved in")
         try:
             picture = self._picture(row)
         except ImageError:  # the promise is about the output, which holds
             return
         source = self._source(picture, image)
-        for column, size in (("l2", _norm(image, source, "2")), ("distance", self._distance(picture, source, image))):
-            if size is None or row[column] is None:
-                continue
-            if not math.isclose(size, row[column], rel_tol=1e-3, abs_tol=1e-5):
+        found = {"l2": _norm(image, source, "2"), "distance": self._distance(picture, source, image)}
+        for column, size in found.items():
+            recorded = getattr(row, column)
+            if (
+                size is not None
+                and recorded is not None
+                and not math.isclose(size, recorded, rel_tol=1e-3, abs_tol=1e-5)
+            ):
                 raise ImageError(
-                    f"its {column} from its source is {size:.4g}, not {row[column]:.4g}, so one of the two has changed"
+                    f"its {column} from its source is {size:.4g}, not {recorded:.4g}, so one of the two has changed"
                 )
 
     def transfers(self, row: Row) -> bool:
@@ -92,11 +92,11 @@ class Verifier:
         try:
             return self._answer(image) != self._answer(self._source(self._picture(row), image))
         except ImageError as error:
-            raise ImageError(f"its source {row['input']}: {error}") from error
+            raise ImageError(f"its source {row.input}: {error}") from error
 
     @property
     def _run_preprocessing(self) -> Preprocessing:
-        return Preprocessing.from_json(self.run.manifest["model"]["preprocessing"])
+        return Preprocessing.from_json(self.run.manifest.model.preprocessing)
 
     def _is_whole_picture(self, image: Loaded) -> bool:
         """Rather than the model's input. An evaluation stores a small file's example in that file's own pixels."""
@@ -104,7 +104,7 @@ class Verifier:
         return self.run.settings.size == "original" or (self.run.settings.evaluates and is_small)
 
     def _output(self, row: Row) -> Loaded:
-        if not (path := inside(self.run.folder, row["output"])):
+        if not (path := inside(self.run.folder, row.output or "")):
             raise ImageError("it lies outside the output folder")
         if not os.path.isfile(path):
             raise ImageError("it is missing")
@@ -124,8 +124,8 @@ class Verifier:
 
     def _picture(self, row: Row) -> Loaded:
         """The input, upright."""
-        data = datasets.recorded_content(row["input"], row["input_sha256"])
-        return _loaded(read_levels(data, self._run_preprocessing.channels, self.run.settings.white_level).pixels)
+        data = self.finder.at(row.input).read(self.run.rounds_inputs)
+        return _loaded(read(data, self._run_preprocessing.channels, self.run.settings.white_level).pixels)
 
     def _source(self, picture: Loaded, output: Loaded) -> Loaded:
         """What the output was made from: the picture, cropped if the output is."""

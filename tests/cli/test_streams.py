@@ -12,7 +12,7 @@ import termios
 
 import pytest
 from PIL import Image
-from support import TINY_CARD, deepfool, environment, rows, srun, start, wait_until, write_pictures
+from support import TINY_CARD, deepfool, environment, process, rows, srun, start, wait_until, write_pictures
 
 NOISY = """
 import os, support
@@ -51,24 +51,24 @@ def test_a_slow_producer_gets_each_result_at_once(inputs, card, tmp_path):
         assert run.wait(60) == 0
 
 
-FAILING_LANE = """
+FAILING_WORKER = """
 from deepfool_cli.engine import loop
 from deepfool_cli.cli import main
 
 def advance(*arguments):
-    raise ZeroDivisionError("in the lane")
+    raise ZeroDivisionError("in the worker")
 
 loop.advance = advance
 main()
 """
 
 
-def test_a_failing_lane_ends_a_stream_that_is_still_open(inputs, card, out):
-    command = [sys.executable, "-c", FAILING_LANE, "attack", "--files-from", "-", "-o", out, "-m", card]
+def test_a_failing_worker_ends_a_stream_that_is_still_open(inputs, card, out):
+    command = [sys.executable, "-c", FAILING_WORKER, "attack", "--files-from", "-", "-o", out, "-m", card]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*command, "--batch-size", "1"], env=environment(), text=True, **pipes) as run:
         print(inputs / "four.png", file=run.stdin, flush=True)
-        assert run.wait(120) == 1 and "ZeroDivisionError: in the lane" in run.stderr.read()
+        assert run.wait(120) == 1 and "ZeroDivisionError: in the worker" in run.stderr.read()
 
 
 def test_launched_processes_refuse_to_share_a_pipe(out):
@@ -163,7 +163,7 @@ def test_options_come_from_variables_but_a_card_does_not(inputs, card, out):
 
 def test_the_shell_completes_options():
     asking = environment(_DEEPFOOL_COMPLETE="bash_complete", COMP_WORDS="deepfool attack --method p", COMP_CWORD="3")
-    assert deepfool(env=asking).stdout.split() == ["plain,paper"]
+    assert process(env=asking).stdout.split() == ["plain,paper"]
 
 
 def test_models_are_listed_and_a_fetched_one_runs_with_no_cache(inputs, tmp_path, out):
@@ -171,5 +171,5 @@ def test_models_are_listed_and_a_fetched_one_runs_with_no_cache(inputs, tmp_path
     assert len({line.partition(":")[0] for line in listed.splitlines()[1:]}) >= 80 and "FEATURES" not in listed
     card = deepfool("models", "fetch", "resnet18", "--to", tmp_path / "models").stdout.strip()
     offline = environment(HF_HOME=str(tmp_path / "none"), TORCH_HOME=str(tmp_path / "none"), HF_HUB_OFFLINE="1")
-    deepfool("attack", inputs / "four.png", "-o", out, "-m", card, env=offline)
+    process("attack", inputs / "four.png", "-o", out, "-m", card, env=offline)
     assert "1 already done" in deepfool("attack", inputs / "four.png", "-o", out, "-m", "resnet18").stderr

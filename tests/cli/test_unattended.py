@@ -11,7 +11,18 @@ import time
 
 import numpy as np
 import pytest
-from support import DEEPFOOL, assert_complete, batch, deepfool, environment, rows, start, wait_until, write_pictures
+from support import (
+    DEEPFOOL,
+    assert_complete,
+    batch,
+    deepfool,
+    environment,
+    process,
+    rows,
+    start,
+    wait_until,
+    write_pictures,
+)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +46,7 @@ def test_a_killed_run_resumes_whole(seed, many, card, out):
     assert_complete(out, sorted(many.rglob("*.png")))
 
 
-def test_a_run_in_batched_lanes_stops_on_a_signal_or_a_closed_pipe(card, out, tmp_path):
+def test_a_run_in_batches_stops_on_a_signal_or_a_closed_pipe(card, out, tmp_path):
     np.save(tmp_path / "set.npy", batch(5000).numpy())
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE):
         with start("attack", tmp_path / "set.npy", "-o", out, "-m", card, "--print", "path") as run:
@@ -75,7 +86,7 @@ def test_a_failing_write_exits_74_and_a_rerun_completes(limit, many, card, out):
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 
     command = ("attack", many, "-o", out, "-m", card, "-q")
-    failed = deepfool(*command, code=74, preexec_fn=limit_file_size, env=environment(PYTHONDONTWRITEBYTECODE="1"))
+    failed = process(*command, code=74, preexec_fn=limit_file_size, env=environment(PYTHONDONTWRITEBYTECODE="1"))
     assert failed.stderr == f"deepfool: cannot write to {out}: File too large\n"
     deepfool(*command)
     assert_complete(out, sorted(many.rglob("*.png")))
@@ -85,10 +96,10 @@ def test_it_runs_quietly_with_no_environment_and_an_idle_rerun_skips_torch(input
     deepfool("models", "fetch", "resnet18")
     caches = {name: os.environ[name] for name in ("HF_HOME", "TORCH_HOME", "XDG_CACHE_HOME") if name in os.environ}
     closed_port = {"HF_ENDPOINT": "http://127.0.0.1:1"}
-    done = deepfool("attack", inputs, "-o", out, "-q", env=caches | closed_port, cwd="/", stdin=subprocess.DEVNULL)
+    done = process("attack", inputs, "-o", out, "-q", env=caches | closed_port, cwd="/", stdin=subprocess.DEVNULL)
     assert done.stdout == done.stderr == ""
     for arguments in (("attack", inputs, "-o", out), ("report", out), ("--help",), ("--version",), ("attack", "-h")):
-        imports = deepfool(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+        imports = process(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
         assert " click" in imports and " torch" not in imports
 
 

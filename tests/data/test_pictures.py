@@ -8,8 +8,8 @@ import pytest
 from PIL import ExifTags, Image, ImageCms, ImageOps
 from support import deepfool, picture, rows, write_pictures
 
-from deepfool_cli.data.decode import read
-from deepfool_cli.data.find import Search
+from deepfool_cli.data.decode import file_bytes, read
+from deepfool_cli.data.find import Finder
 from deepfool_cli.errors import ImageError
 
 
@@ -67,7 +67,7 @@ def test_a_folder_gives_its_images_by_content_or_extension_and_links_end(tmp_pat
     os.mkfifo(tmp_path / "in/pipe")
     for link, target in (("link", "../elsewhere"), ("a/loop", ".."), ("itself", "itself")):
         (tmp_path / "in" / link).symlink_to(target)
-    found = [os.path.relpath(path, tmp_path / "in") for path in Search().walk(str(tmp_path / "in"))]
+    found = [item.name for item in Finder().named([str(tmp_path / "in")])]
     assert found == [*images[:3], "link/linked.png", images[3]]
 
 
@@ -107,12 +107,14 @@ def test_every_form_of_file_is_fooled_and_looks_like_its_source(data, out):
 
 
 def test_rarer_forms_are_found_and_read_as_a_viewer_shows_them(data):
-    paths = list(Search().walk(str(data / "more_forms")))
+    paths = [item.path for item in Finder().named([str(data / "more_forms")])]
     assert len(paths) == len(os.listdir(data / "more_forms"))
     for path in paths:
         kind = "rgb" if "rgb" in os.path.basename(path) else "grey"
         expected = np.asarray(Image.open(data / f"more_forms/expected_{kind}.png").convert("RGB"), int)
-        assert np.abs(read(path, 3, 4095 if "12_in_16" in path else None).pixels - expected).max() <= 1, path
+        assert np.abs(read(file_bytes(path), 3, 4095 if "12_in_16" in path else None).pixels - expected).max() <= 1, (
+            path
+        )
 
 
 def png_of_16_bit_colour(values):
@@ -137,4 +139,4 @@ def test_raw_files_are_passed_over_and_counted(inputs, card, out):
     said = deepfool("attack", inputs, "-o", out, "-m", card).stderr
     assert len(rows(out)) == 4 and "1 .dng" in said and "1 .txt" in said
     with pytest.raises(ImageError, match="RAW"):
-        read(str(inputs / "photo.DNG"), 3)
+        file_bytes(str(inputs / "photo.DNG"))

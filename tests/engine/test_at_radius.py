@@ -11,8 +11,9 @@ from torchvision.transforms import functional as transforms
 
 from deepfool_cli import attack, evaluate, evaluation, load_model
 from deepfool_cli.data.decode import Picture
-from deepfool_cli.engine.files.source import Source
+from deepfool_cli.engine.spaces.source import Source
 from deepfool_cli.report import evidence
+from deepfool_cli.run.workers import Workers
 from deepfool_cli.settings import Radius
 
 NORMS = {"l2": (2, 2), "linf": (torch.inf, 1)}  # each with its order and its dual's
@@ -26,8 +27,8 @@ def run_of(classifier, x, labels, radii, refine=0, batch_size=None):
     """The rows, as the API gets them."""
     (settings,) = evaluation.plan(radii, refine).values()
     pictures = (Picture(pixels) for pixels in (255 * x).round().byte().permute(0, 2, 3, 1).contiguous().numpy())
-    sources = map(Source.of_input, pictures, [settings] * len(x), labels.tolist(), range(len(x)))
-    return evaluation.of_sources(classifier, settings, sources, len(x), torch.device("cpu"), batch_size)
+    sources = map(Source.of_input, pictures, [settings] * len(x), labels.tolist())
+    return evaluation.of_sources(Workers(classifier, settings, torch.device("cpu"), batch_size, len(x)), sources)
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -104,8 +105,8 @@ def test_each_of_several_radii_is_answered_as_if_alone(card):
     classifier, x = load_model(card), greys(40)
     labels, radii = answers(classifier.module, x), [Radius("2", radius) for radius in (0, 0.1, 0.2, 0.3)]
     together = run_of(classifier, x, labels, radii)
-    counts = [sum(evidence.standing(together, radius)) for _, radius in radii]
-    assert counts == [sum(evidence.standing(run_of(classifier, x, labels, [each]), each.value)) for each in radii]
+    counts = [sum(evidence.are_robust(together, radius)) for _, radius in radii]
+    assert counts == [sum(evidence.are_robust(run_of(classifier, x, labels, [each]), each.value)) for each in radii]
     assert counts[0] == 40 and len(set(counts)) > 2
 
 
@@ -113,7 +114,7 @@ def test_a_survivor_gets_many_gradients_and_refine_buys_more_for_the_close_ones(
     classifier, x = load_model(card), greys(30)
     labels, radii = answers(classifier.module, x), [Radius("2", 0.05)]
     plain, refined = (run_of(classifier, x, labels, radii, refine).rows for refine in (0, 25))
-    survivors = [(a["gradients"], b["gradients"]) for a, b in zip(plain, refined, strict=True) if b["searched"]]
+    survivors = [(a.gradients, b.gradients) for a, b in zip(plain, refined, strict=True) if b.searched]
     extra = {more - fewer for fewer, more in survivors}
     assert min(fewer for fewer, _ in survivors) >= 15 and (min(extra), max(extra)) == (0, 25)
 
@@ -175,8 +176,8 @@ def test_nan_after_the_first_success_is_marked():
 @pytest.mark.parametrize(("name", "radius", "exact"), [("exact_02", 0.2, 6367), ("exact_04", 0.4, 1683)])
 def test_an_exact_answer_is_met_within_a_tenth_of_a_point(name, radius, exact, data):
     run = run_of(load_model(data / f"published/{name}.toml"), *digits(data), [Radius("inf", radius)])
-    assert exact <= sum(evidence.standing(run, radius)) <= exact + 10
-    assert np.mean([row["gradients"] for row in run.rows]) <= 100
+    assert exact <= sum(evidence.are_robust(run, radius)) <= exact + 10
+    assert np.mean([row.gradients for row in run.rows]) <= 100
 
 
 def test_the_hardened_networks_stand_no_better_than_under_autoattack(data):

@@ -11,8 +11,7 @@ from torchvision.transforms import functional as transforms
 
 from deepfool_cli.data.decode import Picture
 from deepfool_cli.data.preprocessing import Preprocessing
-from deepfool_cli.engine.files.canvas import Canvas
-from deepfool_cli.settings import Settings
+from deepfool_cli.engine.spaces.canvas import Canvas
 
 
 @pytest.fixture(params=range(25))
@@ -22,9 +21,7 @@ def canvas(request):
     resize = chance.choice([chance.randint(33, 50), (chance.randint(33, 50), chance.randint(33, 50))])
     crop = (chance.randint(20, 40), chance.randint(20, 40))  # sometimes larger than the resize
     pixels = np.random.default_rng(request.param).integers(0, 256, (*size, chance.choice([1, 3])), dtype=np.uint8)
-    return Canvas(
-        Picture(pixels), Preprocessing(resize, crop, chance.choice(["bilinear", "bicubic"]), (), ()), Settings()
-    )
+    return Canvas(Picture(pixels), Preprocessing(resize, crop, chance.choice(["bilinear", "bicubic"]), (), ()))
 
 
 def stock(canvas, image):
@@ -49,6 +46,6 @@ def test_the_perturbation_reaches_the_file_by_the_transposed_resize(canvas):
     area = pixels.shape[0] * pixels.shape[1] / np.prod(canvas.resized)
     expected = (file.detach() + (area * pulled_back).clamp(-9, 9)).clamp(0, 255).permute(1, 2, 0).numpy()
 
-    rendering = canvas.render(r, cap=torch.tensor(9.0))
+    rendering = canvas.render(r, lambda source, change: (source + change.round().clamp(-9, 9)).clamp(0, 255))
     assert np.abs(rendering.pixels - expected).max() <= 0.501
     assert rendering.l2 == pytest.approx(np.linalg.norm(rendering.pixels.astype(float) - pixels))

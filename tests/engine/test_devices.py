@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import warnings
-from functools import partial
 
 import numpy as np
 import pytest
@@ -15,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 from deepfool_cli import attack, load_model
 from deepfool_cli.data.decode import Picture
-from deepfool_cli.engine import lanes, loop
-from deepfool_cli.engine.files.source import Source
+from deepfool_cli.engine import loop
 from deepfool_cli.engine.judge import Judge
+from deepfool_cli.engine.spaces.source import Source
 from deepfool_cli.evaluation import plan
 from deepfool_cli.network import devices
 from deepfool_cli.network.passes import Network
@@ -119,10 +118,10 @@ def test_the_loop_never_mixes_devices_and_its_waits_do_not_grow_with_the_batch(s
     for tensor in (*classifier.module.parameters(), *classifier.module.buffers()):
         tensor.on_card = True
     pictures = [Picture(np.array(picture(seed, (40, 30) if seed % 2 else (9, 9)))) for seed in range(24)]
-    sources = iter([Source.of(each, classifier.preprocessing, settings, None, None) for each in pictures])
-    refill = partial(loop.fill, lambda idle: next(sources, None))
+    batches = iter([[Source.of(each, classifier.preprocessing, settings, None) for each in pictures]])
+    judge = Judge(network, settings, settings.target, classifier.class_names, map)
     with TwoDevices() as mode:
-        rounds = list(loop.deepfool(refill, Judge(network, settings, settings.target, map), 24, 10**9))
+        rounds = list(loop.deepfool(lambda count: next(batches, None), judge, 24))
     assert sum(map(len, rounds)) == 24
     assert mode.waits / len(rounds) < 16
 
@@ -156,16 +155,7 @@ def test_cuda_means_torchs_current_device(monkeypatch):
     assert devices.choose_device("cuda") == torch.device("cuda", 2)
 
 
-@pytest.mark.parametrize(("gibibytes", "batch_size"), [(4, 3), (80, 68), (800, 128)])
-def test_a_gpus_batch_follows_its_free_memory(gibibytes, batch_size, monkeypatch):
-    network = Network(load_model("resnet18"), torch.device("cpu"), exact_gradients=True)
-    network.device = torch.device("cuda", 0)
-    monkeypatch.setattr(network, "bytes_per_image", lambda: 160 << 20)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (gibibytes << 30, 0))
-    assert lanes.Lanes.fit(network, None, 10_000) == lanes.Lanes(3, batch_size, 1)
-
-
-def test_lanes_with_batches_repeat_themselves(card):
+def test_workers_with_batches_repeat_themselves(card):
     first, second = (attack(load_model(card), batch(200), format="npy") for _ in range(2))
     assert torch.equal(first.images, second.images)
 

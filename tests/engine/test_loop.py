@@ -1,20 +1,11 @@
 import itertools
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
-from support import Wrapped, affine, batch, picture, rough, tiny
+from support import Wrapped, affine, batch, rough, tiny
 from torch import nn
 
-from deepfool_cli import attack, load_model
-from deepfool_cli.data.decode import Picture
-from deepfool_cli.engine.attacker import Attack
-from deepfool_cli.engine.files.source import Source
-from deepfool_cli.engine.lanes import Lanes
-from deepfool_cli.engine.turns import Turns
-from deepfool_cli.settings import Settings
+from deepfool_cli import attack
 
 COMBINATIONS = [
     {"method": method, "norm": norm, "format": form, "target": target, "refine": refine}
@@ -162,26 +153,6 @@ def test_a_wrong_label_or_the_target_itself_costs_nothing():
     assert result.status == ("fooled", "misclassified", "fooled")
     assert result.gradients[1] == 0
     assert attack(tiny(), x[:1], target=int(clean[0])).messages == ("already in the target class",)
-
-
-def test_a_lane_that_stops_does_not_leave_another_waiting_for_its_turn(card, monkeypatch):
-    monkeypatch.setattr(Lanes, "fit", lambda *_: Lanes(2, 4, 1))
-    monkeypatch.setattr("deepfool_cli.engine.attacker.Turns", lambda _: turns)
-    classifier, settings, turns = load_model(card), Settings.from_options(), Turns(2)
-    source = Source.of(Picture(np.array(picture(0))), classifier.preprocessing, settings, None, None)
-    first, stopping = threading.Lock(), threading.Event()
-
-    def deliver(outcome):
-        if first.acquire(blocking=False):
-            stopping.wait(0.5)  # the other lane runs on until it needs this one's turn
-            stopping.set()
-
-    job = Attack(classifier, settings, torch.device("cpu"), None, 100)
-    with ThreadPoolExecutor() as pool:
-        try:
-            assert pool.submit(job.run, lambda idle: source, deliver, stopping=stopping).result(30) is None
-        finally:
-            turns.end()
 
 
 @pytest.mark.parametrize("batch_size", [None, 1, 7])

@@ -49,13 +49,12 @@ def test_real_weights_are_folded_and_the_original_is_untouched(name):
 
 
 def test_half_precision_gradients_leave_the_verdicts_exact(monkeypatch, caplog):
-    """The path that a GPU takes: bfloat16 backward passes through torch's own kernels, and padded batches."""
+    """The path that a GPU takes: bfloat16 backward passes through torch's own kernels."""
     model = rough()
     exact = attack(model, batch(21))
     monkeypatch.setattr("deepfool_cli.api.preparation.UNTUNED_VALUES", 0)
     monkeypatch.setattr(network, "has_bfloat16", lambda device: True)
     monkeypatch.setattr(tuner, "memory", lambda: 0)
-    monkeypatch.setitem(network.BATCH_MULTIPLE, "cpu", 4)
     with caplog.at_level("DEBUG", "deepfool_cli"):
         half = attack(model, batch(21))
     assert "on cpu: folded, channels-last, bfloat16 gradients" in caplog.text
@@ -117,7 +116,7 @@ class KeepsState(nn.Module):
         return self.model(self.x)
 
 
-def test_lanes_do_not_share_what_a_model_keeps_on_itself(monkeypatch):
+def test_workers_do_not_share_what_a_model_keeps_on_itself(monkeypatch):
     monkeypatch.setattr("deepfool_cli.api.preparation.UNTUNED_VALUES", 0)
     result = attack(KeepsState(), batch(12), batch_size=1)
     assert tiny()(result.images / 255).argmax(1).equal(result.adv_class)

@@ -5,9 +5,11 @@ import json
 import pytest
 from support import TINY_CARD, deepfool, rows, write_pictures
 
-from deepfool_cli.report.evidence import objections, standing, suspicion, unknown_at, unlike
-from deepfool_cli.results import SEARCH_VERSION, StoredRun, make_row
-from deepfool_cli.settings import Settings
+from deepfool_cli.report.evidence import are_robust, objections, suspicion, unknown_at, unlike
+from deepfool_cli.results.manifest import SEARCH_VERSION, Manifest, ModelIdentity
+from deepfool_cli.results.rows import Row
+from deepfool_cli.results.stored_run import StoredRun
+from deepfool_cli.settings import ModelOptions, Request, Settings
 
 
 def gate(*folders, radius=0.001, under=0.5, code=3):
@@ -86,12 +88,12 @@ def test_a_small_file_is_measured_in_its_own_pixels(size, attack, tmp_path, out)
 def made_up(counts, steps=None, version=SEARCH_VERSION, **settings):
     """A run with so many rows of each status, distance and mark."""
     found = [
-        make_row(status=status, distance=size, gradient_check=mark, searched=0.5 if status == "not_fooled" else None)
+        Row(status=status, distance=size, gradient_check=mark, searched=0.5 if status == "not_fooled" else None)
         for (status, size, mark), count in counts.items()
         for _ in range(count)
     ]
-    manifest = {"search_version": version, "doubts": [], "model": {"preprocessing": steps or {}}}
-    return StoredRun("run", manifest, Settings(**settings), found)
+    request, model = Request(Settings(**settings), ModelOptions("net")), ModelIdentity("net", preprocessing=steps or {})
+    return StoredRun("run", Manifest(request, model, version), found)
 
 
 @pytest.mark.parametrize(("marked", "objects"), [(50, True), (6, True), (5, False)])
@@ -99,14 +101,14 @@ def test_marks_are_weighed_against_the_survivors_alone(marked, objects):
     broken = {("fooled", 0.1, None): 1900}
     evaluated = broken | {("not_fooled", None, "misled"): marked, ("not_fooled", None, None): 100 - marked}
     run = made_up(evaluated, method="evaluate", radii=(0.5,))
-    assert bool(objections(run)) == objects and sum(standing(run, 0.5)) == 100 - marked
+    assert bool(objections(run)) == objects and sum(are_robust(run, 0.5)) == 100 - marked
     attacked = made_up(broken | {("fooled", 1.0, "misled"): marked, ("fooled", 1.0, None): 100 - marked})
     assert bool(unknown_at(attacked, 0.5)) == objects and not unknown_at(attacked, 0.05)
 
 
 def test_a_radius_that_is_typed_with_fewer_digits_is_the_one_that_was_measured():
     run = made_up({("fooled", 0.4999999, None): 1, ("not_fooled", None, None): 1}, method="evaluate", radii=(0.5,))
-    assert standing(run, 0.499997) == standing(run, 0.500003) == [False, True]
+    assert are_robust(run, 0.499997) == are_robust(run, 0.500003) == [False, True]
 
 
 def test_unreadable_inputs_alone_give_no_figure():

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import scipy.stats
-from support import deepfool, environment
+from support import deepfool, environment, process
 
 from deepfool_cli.report.statistics import interval, paired_p_value
 from deepfool_cli.report.words import percent
@@ -79,7 +79,7 @@ def test_runs_are_compared_on_the_inputs_that_they_share(tmp_path):
 
 def test_the_table_prints_in_any_locale(out):
     ascii_only = environment(LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
-    assert "L∞" in deepfool("report", stored(out), env=ascii_only, encoding="utf-8").stdout
+    assert "L∞" in process("report", stored(out), env=ascii_only, encoding="utf-8").stdout
 
 
 def test_fail_under_gates_on_robust_accuracy(out):

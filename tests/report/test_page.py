@@ -6,7 +6,6 @@ import itertools
 import json
 import shutil
 import time
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,12 +13,11 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 from support import TINY_CARD, deepfool, picture, rows, write_pictures
 
+from deepfool_cli.data.find import Finder
 from deepfool_cli.evaluation import of_files, plan
 from deepfool_cli.report.gallery import gallery
-from deepfool_cli.run.inputs import from_arguments
 from deepfool_cli.run.job import Job
-from deepfool_cli.run.manifest import Request
-from deepfool_cli.settings import Radius
+from deepfool_cli.settings import ModelOptions, Radius, Request
 
 MARKUP = "<img src=x onerror=alert(1)>&amp;'\"<!--<script>"
 
@@ -180,7 +178,7 @@ def test_an_evaluation_shows_what_was_measured_at_each_radius(browse, card, tmp_
 
 
 def test_a_page_with_no_output_folder_keeps_only_the_examples_that_it_shows(card, inputs):
-    job = Job(Request(plan([Radius("2", 9)])["l2"], str(card)), "cpu")
-    run = of_files(job, list(from_arguments([str(inputs)], None)), None, Mock(), pictured=2)
+    job = Job(Request(plan([Radius("2", 9)])["l2"], ModelOptions(str(card))))
+    run = of_files(job, list(Finder().named([str(inputs)])), None, pictured=2)
     assert len(run.rows) == 4 and len(run.files) == 2 and all(run.files.values())
     assert sum(len(cells) > 11 for _, (cells,) in gallery([run])["images"]) == 2

@@ -6,12 +6,22 @@ import subprocess
 import threading
 
 import pytest
-from support import DEEPFOOL, assert_complete, deepfool, environment, files, picture, rows, start, write_pictures
+from support import (
+    DEEPFOOL,
+    assert_complete,
+    deepfool,
+    environment,
+    files,
+    picture,
+    process,
+    rows,
+    start,
+    write_pictures,
+)
 from torchvision.datasets import ImageFolder
 
 from deepfool_cli.errors import WriteError
 from deepfool_cli.run.folder import OutputFolder
-from deepfool_cli.run.gate import Gate
 
 
 def test_the_output_opens_as_an_image_folder(attack, inputs, out):
@@ -93,7 +103,7 @@ def test_the_page_is_written_through_links_and_devices(attack, inputs, out, tmp_
     assert (tmp_path / "link.html").is_symlink()
     (tmp_path / "device").symlink_to("/dev/stdout")
     for name in ("-", "device"):
-        assert deepfool("report", out, "--html", name, cwd=tmp_path).stdout == (tmp_path / "real.html").read_text()
+        assert process("report", out, "--html", name, cwd=tmp_path).stdout == (tmp_path / "real.html").read_text()
 
 
 def test_a_closed_stdout_is_one_line_and_only_if_it_is_needed(attack, inputs, out):
@@ -115,32 +125,3 @@ def test_a_run_that_fails_leaves_no_thread_behind(attack, tmp_path, monkeypatch)
     for thread in set(threading.enumerate()) - before:
         thread.join(10)
         assert not thread.is_alive()
-
-
-@pytest.mark.parametrize(("pictures", "pixels"), [(1, 1000), (9, 100)])
-def test_a_gate_holds_a_picture_back_until_there_is_room(pictures, pixels):
-    gate = Gate(pictures, pixels)
-    gate.enter(500)  # past the budget, but alone
-    second = threading.Thread(target=gate.enter, args=(60,), daemon=True)
-    second.start()
-    second.join(0.1)
-    assert second.is_alive()
-    gate.leave(500)
-    second.join(10)
-    assert not second.is_alive()
-
-
-def test_a_batch_stops_growing_at_the_pixel_budget(attack, tmp_path, monkeypatch):
-    from deepfool_cli.engine import attacker as engine
-    from deepfool_cli.engine import loop
-
-    advance, sizes = loop.advance, []
-
-    def counting(groups, newcomers, *rest):
-        sizes.append(sum(len(group.batch) for group in groups.values()) + len(newcomers))
-        return advance(groups, newcomers, *rest)
-
-    monkeypatch.setattr(loop, "advance", counting)
-    monkeypatch.setattr(engine, "pixel_budget", lambda: 3 * 40 * 30)
-    assert len(attack(write_pictures(tmp_path / "in", [f"{n}.png" for n in range(12)]), batch_size=8)) == 12
-    assert max(sizes) == 3

@@ -8,7 +8,7 @@ import torch
 from support import TINY_CARD, assert_complete, files, picture, rows, tiny, write_pictures
 
 from deepfool_cli.errors import UsageError
-from deepfool_cli.results import StoredRun
+from deepfool_cli.results.stored_run import StoredRun
 
 
 def contents(folder):
@@ -200,8 +200,8 @@ def test_names_stay_text(attack, tmp_path, out):
     assert not [cell for row in rows(out) for cell in row.values() if cell.startswith(("=", "+", "-", "@"))]
     assert rows(out)[1]["input"].endswith(names[1]) and (out / rows(out)[0]["output"]).exists()
     for row, name in zip(StoredRun.read(str(out)).rows, names, strict=True):
-        assert row["input"] == str(tmp_path / "in" / name) and (out / row["output"]).exists()
-        assert (row["clean_name"], row["adv_name"]) == (classes[row["clean_class"]], classes[row["adv_class"]])
+        assert row.input == str(tmp_path / "in" / name) and (out / row.output).exists()
+        assert (row.clean_name, row.adv_name) == (classes[row.clean_class], classes[row.adv_class])
 
 
 def test_shards_split_the_inputs_and_resume_with_another_count(attack, tmp_path, out):

@@ -1,38 +1,34 @@
-"""Stored runs keep opening: format 1 as its release wrote it, and folders from before a new setting or column."""
+"""Stored runs keep opening. `released/` is a project that format 1 (cd4dca0) and format 2 (dde8e09) ran in."""
 
 import itertools
 import json
 import os
 import shutil
-import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from support import ROOT, TINY_CARD, deepfool, environment, files, rows, write_pictures
+from support import deepfool, files, rows, write_pictures
 
-from deepfool_cli import results
+from deepfool_cli.machine import Shard
 from deepfool_cli.run.folder import OutputFolder
-from deepfool_cli.run.inputs import Shard
 
-FORMAT_1 = "cd4dca0"
+THEN = 1e9  # the time of its inputs, which git does not keep
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    """A project that the release attacked, with fooled, misclassified and error rows, and its command line."""
-    code, project = tmp_path_factory.mktemp("code"), tmp_path_factory.mktemp("project")
-    archive = subprocess.run(["git", "archive", FORMAT_1, "deepfool_cli"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("this copy has no git history")
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=code, check=True)
-    write_pictures(project / "in", [f"{name}/{n}.png" for name in ("ant", "bee", "cat", "dog", "eel") for n in "12"])
-    (project / "in/ant/empty.png").touch()
-    (project / "tiny.toml").write_text(TINY_CARD)
-    command = ["attack", project / "in", "-m", project / "tiny.toml", "--labels", "folders", "-o"]
-    subprocess.run([sys.executable, "-m", "deepfool_cli", *command, project / "out"], cwd=code, env=environment())
-    assert json.loads((project / "out/run.json").read_text())["format_version"] == 1
-    assert {row["status"] for row in rows(project / "out")} == {"fooled", "misclassified", "error"}
-    return project, command
+def copy_of_the_project(place, seen_at=None):
+    """As if it had been made at `seen_at`, or else where it now lies."""
+    shutil.copytree(Path(__file__).with_name("released"), place)
+    for path in place.rglob("*"):
+        if path.suffix in (".csv", ".json", ".jsonl"):
+            path.write_text(path.read_text().replace("/project", str(seen_at or place)))
+        os.utime(path, (THEN, THEN))
+    return place
+
+
+@pytest.fixture
+def project(tmp_path):
+    return copy_of_the_project(tmp_path / "project")
 
 
 def images(folder):
@@ -40,27 +36,45 @@ def images(folder):
 
 
 def assert_kept(old, new):
-    assert [dict(list(row.items())[:18]) for row in rows(new)] == rows(old)
+    assert [{column: row[column] for column in rows(old)[0]} for row in rows(new)] == rows(old)
     assert images(new) == images(old) and not (new / ".deepfool").exists()
     assert json.loads((new / "run.json").read_text())["format_version"] == 2
 
 
-def test_format_1_verifies_reports_and_resumes(released, out):
-    project, command = released
-    shutil.copytree(project / "out", out)
-    fooled = sum(row["status"] == "fooled" for row in rows(out))
-    assert f"{fooled} of {fooled}" in deepfool("verify", out, "-m", project / "tiny.toml").stderr
-    assert json.loads(deepfool("report", out, "--json").stdout)["runs"][0]["counts"]["fooled"] == fooled
-    assert (out / ".deepfool").exists()  # reading changes nothing
-    assert "1 error, 10 already done" in deepfool(*command, out, code=1).stderr
-    assert_kept(project / "out", out)
-    assert "1 error, 10 already done" in deepfool(*command, out, code=1).stderr
+@pytest.mark.parametrize("name", ["format1", "format2"])
+def test_an_attack_verifies_reports_and_resumes(name, project, out):
+    shutil.copytree(project / name, out)
+    before = files(out)
+    assert "1 of 1" in deepfool("verify", out, "-m", project / "net.toml").stderr
+    counts = json.loads(deepfool("report", out, "--json").stdout)["runs"][0]["counts"]
+    assert counts == {"fooled": 1, "not_fooled": 0, "misclassified": 5, "error": 1}
+    assert files(out) == before  # reading changes nothing
+    command = ("attack", project / "in", "-m", project / "net.toml", "--labels", "folders", "-o", out)
+    for _ in range(2):
+        assert "1 error, 6 already done" in deepfool(*command, code=1).stderr
+        assert_kept(project / name, out)
+    write_pictures(project / "in", ["cat/3.png"])
+    assert "6 already done" in deepfool(*command, code=1).stderr and len(rows(out)) == 8
 
 
-def test_a_migration_that_is_killed_at_any_step_loses_nothing(released, attack, tmp_path):
-    project, _ = released
+@pytest.mark.parametrize("name", ["format1", "format2"])
+def test_a_project_that_has_moved_since_is_already_done(name, attack, tmp_path):
+    project = copy_of_the_project(tmp_path / "here", seen_at=tmp_path / "gone")
+    redone = attack(project / "in", output=project / name, model=project / "net.toml", labels="folders")
+    assert [row["status"] for row in redone] == ["error"] and len(rows(project / name)) == 7
+
+
+def test_an_evaluation_of_floats_verifies_is_pictured_and_resumes(project):
+    out, card = project / "evaluated", project / "net.toml"
+    assert "3 of 3" in deepfool("verify", out, "-m", card).stderr
+    assert deepfool("report", out, "--html", "-").stdout.count("data:image/webp") == 6
+    said = deepfool("evaluate", project / "set.npz", "-m", card, "--radius", "l2:0.5", "-o", out).stderr
+    assert "3 already done" in said
+
+
+def test_a_migration_that_is_killed_at_any_step_loses_nothing(project, attack, tmp_path):
     for step in itertools.count():
-        out = shutil.copytree(project / "out", tmp_path / str(step))
+        out = shutil.copytree(project / "format1", tmp_path / str(step))
         if not (child := os.fork()):
             changes = itertools.count()
             events = ("os.rename", "os.remove", "os.rmdir")
@@ -70,22 +84,23 @@ def test_a_migration_that_is_killed_at_any_step_loses_nothing(released, attack, 
             finally:
                 os._exit(0)
         killed = os.waitpid(child, 0)[1]
-        redone = attack(project / "in", output=out, model=project / "tiny.toml", labels="folders")
+        redone = attack(project / "in", output=out, model=project / "net.toml", labels="folders")
         assert [row["status"] for row in redone] == ["error"]
-        assert_kept(project / "out", out)
+        assert_kept(project / "format1", out)
         if not killed:
             break
     assert step >= 4
 
 
-def test_a_run_from_before_a_setting_and_a_column_resumes(attack, inputs, out, monkeypatch):
+def test_a_run_from_before_a_setting_and_a_column_resumes(attack, inputs, out):
     attack(inputs)
     before, manifest = rows(out), json.loads((out / "run.json").read_text())
     del manifest["settings"]["quality"]
     (out / "run.json").write_text(json.dumps(manifest))
-    ledger = out / ".deepfool-ledger.jsonl"
-    ledger.write_text(ledger.read_text().replace('{"input"', '{"from_a_later_release": 1, "input"'))
-    monkeypatch.setitem(results.COLUMNS, "new", float)
-    assert results.StoredRun.read(str(out)).rows[0]["new"] is None
-    assert attack(inputs) == []
-    assert rows(out) == [row | {"new": ""} for row in before]
+    ledger, table = out / ".deepfool-ledger.jsonl", out / "results.csv"
+    entries = [json.loads(line) | {"from_a_later_release": 1} for line in ledger.read_text().splitlines()]
+    older = [entry | {"line": entry["line"][:-2] + "\n", "columns": entry["columns"] - 1} for entry in entries]
+    ledger.write_text("\n".join(map(json.dumps, older)))
+    table.write_text("".join(line.rpartition(",")[0] + "\n" for line in table.read_text().splitlines()))
+    assert "4 images" in deepfool("report", out).stdout
+    assert attack(inputs) == [] and rows(out) == before

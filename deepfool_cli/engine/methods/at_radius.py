@@ -13,9 +13,10 @@ from torch.nn.functional import one_hot
 
 from ... import noise
 from ...network.probe import Probe
+from ...settings import Settings
 from ..batch import Batch
-from ..files import own_pixels
-from ..records import Rows, per_image, pick, where_true
+from ..records import Record, per_image, pick, where_true
+from ..spaces.space import OwnPixels
 from .gradient import gap_gradient, widths
 from .stage import Stage, Step
 
@@ -66,7 +67,7 @@ STYLES = {
 
 
 @dataclass(frozen=True)
-class Descent(Rows):
+class Descent(Record):
     rival: Tensor
     style: Tensor  # [N, 4]
     length: Tensor
@@ -74,7 +75,7 @@ class Descent(Rows):
 
 
 @dataclass(frozen=True)
-class Search(Rows):
+class Search(Record):
     """At one radius. Those of shape [N, K] have a column for every class."""
 
     radius: Tensor  # for pixels in [0, 1]; 0 once there is none left to try
@@ -90,11 +91,16 @@ class Search(Rows):
 class AtRadius(Stage[Search]):
     """From the largest radius that is still open downwards, since an image that survives one survives the rest."""
 
-    in_own_pixels, iterates = True, False
+    iterates = False
+    space: OwnPixels
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.space = OwnPixels(self.norm.order)
 
     def start(self, batch: Batch) -> Search:
         radii = batch.point.cap.new_tensor((0, *self.settings.radii), dtype=torch.float64)
-        radius = (radii * (radii < self.norm.size(batch.best.point, on_grid=False)[:, None] / 255)).amax(1)
+        radius = (radii * (radii < batch.best.point.size[:, None] / 255)).amax(1)
         gaps, zero = _gaps(batch, batch.clean.logits), torch.zeros_like(batch.point.cap)
         rival = torch.where(batch.best.found, batch.best.top_class, gaps.argmin(1))
         descent = Descent(rival, zero.new_tensor(FROM_LEAST).expand(len(zero), -1), zero + FIRST_STEPS, zero - 1)
@@ -103,11 +109,11 @@ class AtRadius(Stage[Search]):
 
     def review(self, batch: Batch, state: Search) -> Search:
         gaps, clean_gaps = _gaps(batch, batch.verdict.logits), _gaps(batch, batch.clean.logits)
-        inside = self.norm.size(batch.point, on_grid=False) <= 255 * state.radius
+        inside = batch.point.size <= 255 * state.radius
         swings = (gaps - clean_gaps).nan_to_num(0).square() * (state.descent.length == 0)[:, None]
         least_gaps = torch.where(inside[:, None], state.least_gaps.minimum(gaps), state.least_gaps)
         state = replace(state, least_gaps=least_gaps, swings=state.swings + swings)
-        broken = self.norm.size(batch.best.point, on_grid=False) / 255 <= state.radius
+        broken = batch.best.point.size / 255 <= state.radius
         return self.start(batch).where(broken, state) if broken.any() else state
 
     def done(self, batch: Batch, state: Search) -> Tensor:
@@ -121,13 +127,13 @@ class AtRadius(Stage[Search]):
 
     def step(self, batch: Batch, state: Search, probe: Probe) -> tuple[Step, Search]:
         state = self._with_next_descent(batch, state)
-        descent, room = state.descent, own_pixels.room(batch.clean)
+        descent, room = state.descent, self.space.room(batch.clean)
         corner, stride, look_ahead, overreach = descent.style.T
         radius = (255 * state.radius * (1 - ROUNDING[0]) - ROUNDING[1]).clamp_min(0).float()
 
         r, moving = batch.point.r.clone(), descent.steps >= 0
         if rows := where_true(~moving & corner.isnan()):
-            r[rows] = own_pixels.change(batch.clean[rows], batch.best.point[rows])
+            r[rows] = self.space.change(batch.clean[rows], batch.best.point[rows])
         if rows := where_true(~moving & (corner >= 0)):
             seeds = (state.visits.sum(1) + state.probes).long()[rows].tolist()
             signs = torch.stack([noise.uniform(r.shape[1:], r.device, seed) for seed in seeds]).sign()
@@ -141,7 +147,7 @@ class AtRadius(Stage[Search]):
             w = torch.where(per_image(descent.rival == batch.best.top_class), w, w.nan_to_num(0))
             outside = (1 - (descent.steps + 1) / (INSIDE_AFTER * descent.length)).nan_to_num(0).relu() * moving
             radius = radius * (1 + overreach * outside)
-            heading = self.norm.heading(own_pixels.gradient(batch.clean, w), r, room)
+            heading = self.norm.heading(self.space.gradient(batch.clean, w), r, room)
             r.addcmul_(heading, per_image(radius * _between(stride, LAST_STRIDE, progress)))
 
         r = self.norm.projected(r, radius, room)

@@ -23,8 +23,8 @@ class Boundary(NamedTuple):
 def nearest_boundary(batch: Batch, probe: Probe, norm: Norm, slack: Tensor, widths: Tensor) -> Boundary:
     """A rival's distance is estimated as gap / slope. True gradients are taken in that order, for as long as
     the estimate is within `slack` times the first."""
-    reach, slopes = batch.verdict.gaps.abs() + batch.clean.tolerance[:, None], batch.survey.slopes
-    estimates, order = (reach / slopes).sort(dim=1, stable=True)
+    gaps, slopes = batch.verdict.gaps.abs() + batch.clean.tolerance[:, None], batch.survey.slopes
+    estimates, order = (gaps / slopes).sort(dim=1, stable=True)
     worth_a_gradient = (estimates < slack[:, None] * estimates[:, :1]) | slack[:, None].isinf()
 
     rival, w = order[:, 0].clone(), torch.full_like(batch.clean.x, torch.nan)
@@ -46,7 +46,7 @@ def nearest_boundary(batch: Batch, probe: Probe, norm: Norm, slack: Tensor, widt
             slopes = slopes * torch.where(scale.isfinite() & (scale > 0), scale, 1)[:, None]
         slopes[rows, column] = slope.nan_to_num(0, 0)
 
-        distance = reach[rows, column] / slopes[rows, column]
+        distance = gaps[rows, column] / slopes[rows, column]
         nearer = distance < nearest[rows]
         w[rows] = torch.where(per_image(nearer), gradient, w[rows])
         nearest[rows], rival[rows] = distance.where(nearer, nearest[rows]), column.where(nearer, rival[rows])

@@ -10,8 +10,8 @@ from ...network.probe import Probe
 from ...settings import Settings
 from ..batch import Batch, Survey
 from ..norms import L2
-from ..records import Rows, pick
-from ..step_size import StepSizer
+from ..records import Record, pick
+from ..spaces.step_size import StepSizer
 from .boundary import nearest_boundary
 from .gradient import widths
 from .refine import Effort, Refine
@@ -24,31 +24,30 @@ KEEP = (1.0, 0.7, 0.85, 1.0)
 CURVATURE = 0.15  # later steps gain about this much less than their gradient promises
 STALLED = 0.6  # a step that leaves this share of the gap open raises the overshoot ...
 ESCALATION = 2  # ... by this factor
-# A resized file must fool two resizes that round differently. The one that gives no gradients trails by about
-# this share of the gap, and aiming for it at once saves a step.
-SECOND_ROUTE_LAG = 0.07
+# The views that give no gradients trail by about this share of the gap, and aiming for them at once saves a step.
+VIEW_LAG = 0.07
 CAP_ROOM = 1.5  # under L∞, later steps leave room for this many gaps, or they would have to turn every sign
 FIRST_RADIUS = 2.5 * 255  # the trust region is the size of an even change with this L2 norm ...
 GROWTH = 1.6  # ... or this multiple of r, whichever is larger
 LOOK_AHEAD = 0.3  # see gradient.widths
 ALIGNED = 0.5  # an image is hard once the cosine between r and a gradient is less
 # A point is shortened if it lands this share of the clean gap past its aim. Rounding alone scatters it on the grid.
-FAR_SURPRISE, SURPRISE, GRID_SURPRISE = 0.01, 0.05, 0.1
+FAR_EXCESS, EXCESS, GRID_EXCESS = 0.01, 0.05, 0.1
 SETTLING_GRADIENTS = 24
 
 
 def stages(settings: Settings) -> list[Stage[Any]]:
     def overshot(batch: Batch) -> Tensor:
         clean_gap = pick(batch.rivals.clean_gaps, batch.verdict.gaps.argmin(1))
-        near = GRID_SURPRISE if settings.on_grid else SURPRISE
-        surprise = torch.where(is_far(batch.point.r), FAR_SURPRISE, near) * clean_gap
-        return batch.best.lead > _first_overshoot(settings, batch, clean_gap) + surprise
+        near = GRID_EXCESS if settings.on_grid else EXCESS
+        excess_logits = torch.where(is_far(batch.point.r), FAR_EXCESS, near) * clean_gap
+        return batch.best.lead > _first_overshoot(settings, batch, clean_gap) + excess_logits
 
     def settling(batch: Batch) -> Effort:
         # Gradients at the clean image say least about a boundary that is far from it, so there the descent
         # cools slowly, and close rivals get one too.
         far, gradients = is_far(batch.best.point.r), SETTLING_GRADIENTS * (batch.best.found & batch.survey.hard)
-        return Effort(gradients, pace=torch.where(far, 0.4, 1.0), reach=torch.where(far, 1.2, 0.0))
+        return Effort(gradients, cooling_rate=torch.where(far, 0.4, 1.0), rival_range=torch.where(far, 1.2, 0.0))
 
     return [
         Approach(settings),
@@ -59,7 +58,7 @@ def stages(settings: Settings) -> list[Stage[Any]]:
 
 
 @dataclass(frozen=True)
-class Aim(Rows):
+class Aim(Record):
     overshoot_logits: Tensor  # how far past the boundary the last step aimed; 0 before the first
     last_gap: Tensor
 
@@ -82,7 +81,7 @@ class Approach(Stage[Aim]):
         overshoot = self._overshoot(batch, state, rival, gap)
         gain = torch.where(first, gap, gap * (1 + CURVATURE)) + overshoot
 
-        sizer = StepSizer(batch, w, self.settings.on_grid)
+        sizer = StepSizer(batch, w, self.space)
         cap = self.norm.least_cap(sizer, torch.where(first, gain, gain * CAP_ROOM))
         cap = torch.where(first, cap, cap.maximum(batch.point.cap))
         keep = gap.new_tensor(KEEP)[batch.cost.iterations.clamp_max(len(KEEP) - 1)]
@@ -102,13 +101,11 @@ class Approach(Stage[Aim]):
 
     def _overshoot(self, batch: Batch, state: Aim, rival: Tensor, gap: Tensor) -> Tensor:
         """How many logits past the boundary to aim."""
-        last, first = (
-            state.overshoot_logits,
-            _first_overshoot(self.settings, batch, pick(batch.rivals.clean_gaps, rival)),
-        )
+        last = state.overshoot_logits
+        first = _first_overshoot(self.settings, batch, pick(batch.rivals.clean_gaps, rival))
         return torch.where(last == 0, first, torch.where(gap > STALLED * state.last_gap, ESCALATION * last, last))
 
 
 def _first_overshoot(settings: Settings, batch: Batch, clean_gap: Tensor) -> Tensor:
-    share = settings.overshoot + SECOND_ROUTE_LAG * batch.clean.has_second_route
+    share = settings.overshoot + VIEW_LAG * batch.clean.has_views
     return (share * clean_gap).maximum(2 * batch.clean.tolerance)

@@ -11,8 +11,8 @@ from ...network.probe import Probe
 from ...settings import Settings
 from ..batch import Batch
 from ..norms import Linf
-from ..records import Rows, per_image, where_true
-from ..step_size import NO_CAP
+from ..records import Record, per_image, where_true
+from ..spaces.step_size import NO_CAP
 from .stage import Stage, Step
 
 GROWTH = 1.5
@@ -25,7 +25,7 @@ def stages(settings: Settings) -> list[Stage[Any]]:
 
 
 @dataclass(frozen=True)
-class Bracket(Rows):
+class Bracket(Record):
     """The least ε lies above `too_small`, and at `enough` or below."""
 
     too_small: Tensor
@@ -40,7 +40,7 @@ class Fgsm(Stage[Bracket]):
 
     def done(self, batch: Batch, state: Bracket) -> Tensor:
         state = self._narrowed(batch, state)
-        tolerance = 1 if self.settings.on_grid else FLOAT_TOLERANCE * state.too_small + 1e-6
+        tolerance = 1 if self.space.on_grid else FLOAT_TOLERANCE * state.too_small + 1e-6
         return (state.enough - state.too_small <= tolerance) | (state.too_small >= NO_CAP)
 
     def step(self, batch: Batch, state: Bracket, probe: Probe) -> tuple[Step, Bracket]:
@@ -52,7 +52,7 @@ class Fgsm(Stage[Bracket]):
             r[rows] = w / per_image(Linf().of(w)) * SATURATING
             linear_guess = (batch.verdict.gaps.amin(1) + batch.clean.tolerance)[rows] / Linf().dual(w)
             epsilon[rows] = linear_guess / GROWTH
-        return Step(r, (epsilon.ceil() if self.settings.on_grid else epsilon).clamp_max(NO_CAP)), state
+        return Step(r, self.space.usable(epsilon).clamp_max(NO_CAP)), state
 
     def _narrowed(self, batch: Batch, state: Bracket) -> Bracket:
         """With the verdict on the ε that was last tried."""

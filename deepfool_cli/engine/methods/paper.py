@@ -9,7 +9,8 @@ from torch import Tensor
 from ...network.probe import Probe
 from ...settings import Settings
 from ..batch import Batch
-from ..records import Rows, per_image
+from ..records import Record, per_image
+from ..spaces.space import Space
 from .fast import Approach
 from .stage import Stage, Step
 
@@ -20,18 +21,20 @@ def stages(settings: Settings) -> list[Stage[Any]]:
     return [Paper(settings), OntoGrid(settings), Approach(settings)] if settings.on_grid else [Paper(settings)]
 
 
-class Paper(Stage[Rows]):
+class Paper(Stage[Record]):
     """Algorithm 2. Until the class changes: linearise every rival's boundary, and step onto the nearest."""
 
-    in_floats = True
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.space = Space(self.norm.order)  # floats, whatever the file will be
 
-    def start(self, batch: Batch) -> Rows:
-        return Rows()
+    def start(self, batch: Batch) -> Record:
+        return Record()
 
-    def done(self, batch: Batch, state: Rows) -> Tensor:
+    def done(self, batch: Batch, state: Record) -> Tensor:
         return batch.verdict.fooled | (batch.cost.iterations >= self.settings.max_iter)
 
-    def step(self, batch: Batch, state: Rows, probe: Probe) -> tuple[Step, Rows]:
+    def step(self, batch: Batch, state: Record, probe: Probe) -> tuple[Step, Record]:
         nearest, w = torch.full_like(batch.point.cap, torch.inf), torch.zeros_like(batch.point.r)
         slopes = []
         for k, f_k in zip(batch.rivals.classes.T, batch.verdict.gaps.T, strict=True):  # f'_k = f_k − f_c
@@ -46,7 +49,7 @@ class Paper(Stage[Rows]):
 
 
 @dataclass(frozen=True)
-class Rounded(Rows):
+class Rounded(Record):
     yet: Tensor
 
 

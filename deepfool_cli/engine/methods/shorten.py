@@ -9,7 +9,7 @@ from torch import Tensor
 from ...network.probe import Probe
 from ...settings import Settings
 from ..batch import Batch
-from ..records import Rows, per_image
+from ..records import Record, per_image
 from .stage import Stage, Step, is_far
 
 ROUGH, LANDING = 0.03, 0.003  # precisions: before a descent, and after one
@@ -20,7 +20,7 @@ MISJUDGED = 0.8  # a perturbation that must be cut below this share did not come
 
 
 @dataclass(frozen=True)
-class End(Rows):
+class End(Record):
     """One end of the bracket."""
 
     scale: Tensor  # of the perturbation that the search began with
@@ -29,7 +29,7 @@ class End(Rows):
 
 
 @dataclass(frozen=True)
-class Search(Rows):
+class Search(Record):
     r: Tensor
     cap: Tensor
     short: End  # does not fool the model
@@ -48,7 +48,7 @@ class Shorten(Stage[Search]):
     def start(self, batch: Batch) -> Search:
         best, zero = batch.best, torch.zeros_like(batch.point.cap)
         short = End(zero, zero, -batch.rivals.clean_gaps.amin(1))
-        long = End(zero + 1, self.norm.size(best.point, self.settings.on_grid), best.lead)
+        long = End(zero + 1, self.space.progress(best.point), best.lead)
         return Search(best.point.r, best.point.cap, short, long, zero + 1, zero.long())
 
     def done(self, batch: Batch, state: Search) -> Tensor:
@@ -67,7 +67,7 @@ class Shorten(Stage[Search]):
         return step, replace(state, short=short, long=long, scale=scale, passes=state.passes + 1)
 
     def _bracket(self, batch: Batch, state: Search) -> tuple[End, End]:
-        tried = End(state.scale, self.norm.size(batch.point, self.settings.on_grid), batch.verdict.lead)
+        tried = End(state.scale, self.space.progress(batch.point), batch.verdict.lead)
         begun, fooled = state.passes > 0, batch.verdict.fooled
         return tried.where(begun & ~fooled, state.short), tried.where(begun & fooled, state.long)
 

@@ -9,9 +9,10 @@ from ...network.probe import Probe
 from ...settings import Settings
 from ..batch import Batch, Survey
 from ..norms import NORMS
-from ..records import Rows
+from ..records import Record
+from ..spaces.space import space_for
 
-State = TypeVar("State", bound=Rows)
+State = TypeVar("State", bound=Record)
 
 
 class Step(NamedTuple):
@@ -32,12 +33,11 @@ def is_far(r: Tensor) -> Tensor:
 class Stage(ABC, Generic[State]):
     """The loop carries a stage's state from round to round, and nothing else reads it."""
 
-    in_floats: ClassVar[bool] = False  # works on the model's unrounded input, whatever the file will be
-    in_own_pixels: ClassVar[bool] = False  # see files/own_pixels.py; otherwise r is carried into the file
     iterates: ClassVar[bool] = True  # its steps along a gradient count as DeepFool iterations
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.norm = settings, NORMS[settings.norm]
+        self.space = space_for(settings)  # in which its steps are taken
 
     @abstractmethod
     def start(self, batch: Batch) -> State:

@@ -12,8 +12,8 @@ from .refine import Effort, Refine
 from .shorten import Shorten
 from .stage import Stage
 
-GRADIENTS, PACE = 70, 0.2
-REACH, REACH_IF_HARD = 1.6, 2.4
+GRADIENTS, COOLING_RATE = 70, 0.2
+RIVAL_RANGE, HARD_RIVAL_RANGE = 1.6, 2.4
 LANDING = 1e-3
 
 
@@ -23,8 +23,8 @@ def stages(settings: Settings) -> list[Stage[Any]]:
         return [*to_the_boundary, AtRadius(settings)]
 
     def effort(batch: Batch) -> Effort:
-        reach = torch.where(batch.survey.hard, REACH_IF_HARD, REACH)
-        return Effort(GRADIENTS * batch.best.found, torch.full_like(reach, PACE), reach)
+        rival_range = torch.where(batch.survey.hard, HARD_RIVAL_RANGE, RIVAL_RANGE)
+        return Effort(GRADIENTS * batch.best.found, torch.full_like(rival_range, COOLING_RATE), rival_range)
 
     landing = Shorten(settings, LANDING, lambda batch: batch.best.found)
     return [*fast.stages(settings), Refine(settings, effort), *refine.stages(settings), landing]

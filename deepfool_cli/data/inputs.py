@@ -1,0 +1,65 @@
+"""One image to work on: a file, or a member of a data set. It is known by its name and its content."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from ..disk import Stamp
+from ..errors import ImageError, reason
+from .dataset import Dataset, Label
+
+if TYPE_CHECKING:  # a rerun with nothing to do imports neither NumPy nor Pillow
+    from .decode import Content
+
+_FILE = r"(?P<file>.*?\.(?P<kind>npz|npy|parquet|zip|tar|tar\.gz|tgz|tar\.bz2|tar\.xz))(?::(?P<array>[^#/]+))?"
+DATASET = re.compile(_FILE, re.I | re.S)
+MEMBER = re.compile(f"(?P<dataset>{_FILE})#(?P<member>.+)", re.I | re.S)
+
+
+class Member(NamedTuple):
+    dataset: str
+    name: str
+    open: Callable[[], Dataset]  # there may be too many data sets to keep them all open
+
+
+class Input(NamedTuple):
+    path: str  # as results.csv has it: absolute, and FILE#MEMBER in a data set
+    name: str  # its place in the mirrored tree
+    stamp: Stamp  # while this stays the same, so does the content
+    label: Label | None = None
+    member: Member | None = None
+    piped: bytes | None = None  # the image itself, if it came on standard input
+
+    @property
+    def exists(self) -> bool:
+        return self.stamp[0] is not None
+
+    @property
+    def as_file(self) -> str:
+        """Its path if its data set were a folder."""
+        return self.member.dataset + os.sep + self.member.name if self.member else self.path
+
+    def read(self, rounded: bool) -> "Content":
+        """`rounded` puts an array's floats on the 8-bit grid."""
+        from .decode import file_bytes
+
+        if not self.member:
+            return file_bytes(self.path) if self.piped is None else self.piped
+        try:
+            content = self.member.open().read(self.member.name)
+        except Exception as error:  # each container's library reports damage in its own way
+            raise ImageError(f"cannot be read: {reason(error)}") from error
+        return content.round().astype("uint8") if rounded and not isinstance(content, bytes) else content
+
+
+def sha256_of(content: "Content") -> str:
+    """An array's pixels count as the PGM, PPM or npy file that would hold them."""
+    from .encode import npy
+
+    if isinstance(content, bytes):
+        return hashlib.sha256(content).hexdigest()
+    height, width, channels = content.shape
+    header = f"P{5 if channels == 1 else 6} {width} {height} 255\n".encode()
+    return sha256_of(header + content.tobytes() if content.dtype == "uint8" else npy(content))

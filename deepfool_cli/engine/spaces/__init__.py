@@ -1,0 +1,1 @@
+"""Where a perturbation lives, and how it becomes a file and a distance."""

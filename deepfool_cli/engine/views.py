@@ -1,0 +1,40 @@
+"""The other ways in which a saved file may reach the model. A file fools the model only if it does so in them all.
+
+The first way, through Pillow and the model's own preprocessing, is the one that gives the gradients.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..data.decode import to_pillow
+from ..network.passes import Network
+from .spaces.canvas import Canvas, Rendering
+
+
+class View(NamedTuple):
+    applies: Callable[[Canvas], bool]
+    of_file: Callable[[Canvas, Rendering], Tensor]  # on the CPU, for one file
+    logits: Callable[[Tensor], Tensor]  # from a batch of those, on the model's device
+
+
+def views_of(network: Network) -> list[View]:
+    # torchvision resizes a tensor with other rounding than Pillow's.
+    views = [View(_is_resized_by_torchvision, _as_tensor, lambda levels: network.run(levels).logits)]
+    if in_half := network.in_half:  # a transformers model that was saved in half precision is also served in it
+
+        def half_logits(canvas: Canvas, file: Rendering) -> Tensor:
+            assert canvas.preprocessing.own_view
+            return in_half(canvas.preprocessing.own_view.model_input(to_pillow(file.pixels)))
+
+        views.append(View(lambda canvas: bool(canvas.preprocessing.own_view), half_logits, lambda logits: logits))
+    return views
+
+
+def _is_resized_by_torchvision(canvas: Canvas) -> bool:
+    return canvas.resizes and not canvas.preprocessing.own_view
+
+
+def _as_tensor(canvas: Canvas, file: Rendering) -> Tensor:
+    return canvas.tensor_view(file.pixels)

@@ -1,0 +1,1 @@
+"""The public format of an output folder: results.csv and run.json."""

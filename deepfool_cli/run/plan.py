@@ -1,0 +1,98 @@
+"""Which inputs need work, and why. This follows from the inputs and the ledger alone, and nothing here writes."""
+
+import os
+from collections import defaultdict
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+from ..data.find import Finder
+from ..data.inputs import Input, sha256_of
+from ..data.listing import Listing
+from ..disk import file_stamp
+from ..errors import ImageError, UsageError
+from ..models.class_index import ClassIndex
+from ..results.manifest import Manifest
+from ..settings import FOLDERS
+from .ledger import Entry, Ledger
+
+
+class Decision(NamedTuple):
+    reason: str | None  # why the input needs work; with none, it is skipped
+    entry: Entry | None = None  # the result for this very content, wherever the input lay then
+
+
+class Plan:
+    def __init__(self, ledger: Ledger, listing: Listing, stored: Manifest) -> None:
+        self._ledger, self._stored = ledger, stored
+        self._given = listing.met if listing.streaming else listing.offered
+
+    def decide(self, item: Input) -> Decision:
+        entry = self._ledger.entries.get(item.path)
+        entry = entry if entry and entry.status else self._from_elsewhere(item)
+        if entry is None:
+            return Decision("it has no row")
+        if entry.status == "error":
+            return Decision("its row is an error")
+        if not item.exists:  # so its result could not be made again
+            return Decision(None)
+        if entry.stamp != item.stamp and not (entry.sha256 and entry.sha256 == self._sha256(item)):
+            return Decision("its content has changed")
+        if not self._has_the_label_of(entry, item):
+            return Decision("its label has changed", entry)
+        if entry.output and file_stamp(os.path.join(self._ledger.folder, entry.output))[0] != entry.size:
+            return Decision("its output is missing or has changed", entry)
+        return Decision(None, entry)
+
+    def changed_results(self) -> list[str]:
+        """The inputs, given or not, whose images no longer hold."""
+        find, entries = Finder().at, list(self._ledger.entries.values())
+        fooled = (each for each in entries if each.status == "fooled" and each.stamp)
+        return [each.input for each in fooled if self.decide(find(each.input)._replace(label=each.label)).reason]
+
+    def up_to_date(self, entry: Entry, item: Input) -> Entry:
+        """With the input's present place and stamp, so that the next run need not read it."""
+        if (entry.input, entry.stamp) == (item.path, item.stamp) and entry.sha256:
+            return entry
+        name, sha256 = entry.name or item.name, entry.sha256 or self._sha256(item)
+        label = item.label if self._has_the_label_of(entry, item) else ""  # which no input has
+        moved = entry._replace(input=item.path, name=name, sha256=sha256, stamp=item.stamp, label=label)
+        return moved.with_row(entry.row._replace(input=item.path, name=name, input_sha256=sha256))
+
+    def _has_the_label_of(self, entry: Entry, item: Input) -> bool:
+        if entry.stamp is not None:
+            return entry.label == item.label
+        # It was recovered from results.csv, which has the label's class but not its text.
+        if item.label is None or self._stored.request.labels == FOLDERS:
+            return (item.label is None) == (entry.row.label is None)
+        with suppress(UsageError):
+            return self._classes.find(item.label) == entry.row.label
+        return False
+
+    @cached_property
+    def _classes(self) -> ClassIndex:
+        return ClassIndex(self._stored.model.class_names)
+
+    def _from_elsewhere(self, item: Input) -> Entry | None:
+        """The result for this input in another place: a copy by the same name, or one that has gone."""
+        if not (by_content := self._spare.get(os.path.basename(item.path))):
+            return None
+        for entry in by_content[self._sha256(item)] + by_content[tuple(item.stamp)]:
+            is_free = entry.input in self._ledger.entries and entry.input not in self._given
+            if is_free and (entry.name == item.name or not Finder().at(entry.input).exists):
+                return entry
+        return None
+
+    @cached_property
+    def _spare(self) -> dict[str, dict[object, list[Entry]]]:
+        """Results whose inputs this run was not given, by file name and then content. Format 1 kept only stamps."""
+        found: dict[str, dict[object, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+        for entry in list(self._ledger.entries.values()):
+            if entry.input not in self._given and entry.status not in (None, "error"):
+                found[os.path.basename(entry.input)][entry.sha256 or tuple(entry.stamp or ())].append(entry)
+        return found
+
+    def _sha256(self, item: Input) -> str | None:
+        with suppress(ImageError):
+            return sha256_of(item.read(rounded=not self._stored.request.settings.evaluates))
+        return None

@@ -1,0 +1,99 @@
+"""What a job needs torch for: its model, the workers, and the way from an input's content to its row and file."""
+
+import platform
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy
+import PIL
+import torch
+import torchvision
+
+from .. import __version__, machine
+from ..data.dataset import Label
+from ..data.decode import Content, pixel_count, read
+from ..data.inputs import Input, sha256_of
+from ..data.listing import Listing
+from ..disk import file_stamp
+from ..engine.outcome import Outcome
+from ..engine.spaces.source import Source
+from ..errors import ImageError, UsageError
+from ..models.card import card_for
+from ..models.load import load
+from ..network.devices import as_current, choose_device
+from ..results.manifest import Manifest
+from ..results.rows import Row
+from ..settings import Request
+from .class_naming import with_classes_named
+from .inbox import Task
+from .workers import Codec, Workers
+
+Keep = Callable[[Input, Row, bytes | None], None]
+
+
+class _Read(NamedTuple):
+    content: Content | ImageError
+    label: Label | None
+
+
+class Setup:
+    def __init__(
+        self,
+        request: Request,
+        listing: Listing,
+        stored: Manifest | None,
+        count: int | None,
+        device_name: str | None,
+        batch_size: int | None,
+        shows_downloads: bool,
+    ) -> None:
+        """A stream has no `count`."""
+        torch.set_num_threads(machine.cores())
+        card, device = card_for(request.options), choose_device(device_name)
+        with as_current(device):
+            classifier = load(card, shows_downloads)
+        self._classifier = classifier = with_classes_named(classifier, request, stored, listing)
+        self._settings, self._streaming = request.settings, count is None
+        identity = classifier.identity()
+        self._workers = Workers(classifier, request.settings, device, batch_size, count, may_fork=True)
+
+        files = (card.path, card.classes_file, classifier.weights_file, classifier.code_file, *classifier.other_files)
+        libraries = {library.__name__: library.__version__ for library in (torch, torchvision, PIL, numpy)}
+        self.manifest = Manifest(
+            request,
+            identity,
+            doubts=self._workers.doubts(),
+            versions={"deepfool": __version__, "python": platform.python_version(), **libraries},
+            device=str(device),
+            model_files={path: file_stamp(path) for path in files if path},
+        )
+
+    def attack(self, inputs: Iterable[Input], keep: Keep, tick: Callable[[], None]) -> None:
+        def deliver(item: Input, result: tuple[Row, bytes | None]) -> None:
+            row, file = result
+            keep(item, row._replace(input=item.path, name=item.name), file)
+
+        self._workers.run(map(self._task, inputs), Codec(self._decode, self._encode), deliver, self._streaming, tick)
+
+    def _task(self, item: Input) -> Task:
+        """Inputs are read here, in order, since a compressed data set can only be read forwards."""
+        try:
+            content = item.read(rounded=not self._settings.evaluates)
+        except ImageError as error:
+            return Task(item, _Read(error, None), 0)
+        return Task(item, _Read(content, item.label), pixel_count(content))
+
+    def _decode(self, given: _Read) -> Source:
+        if isinstance(given.content, ImageError):
+            raise given.content
+        try:
+            label = None if given.label is None else self._classifier.classes.find(given.label)
+        except UsageError as error:  # only in a stream; other labels are checked before the work starts
+            raise ImageError(f"label {error}") from error
+        preprocessing = self._classifier.preprocessing
+        picture = read(given.content, preprocessing.channels, self._settings.white_level)
+        return Source.of(picture, preprocessing, self._settings, label)
+
+    def _encode(self, given: _Read, outcome: Outcome) -> tuple[Row, bytes | None]:
+        sha256 = None if isinstance(given.content, ImageError) else sha256_of(given.content)
+        return outcome.row._replace(input_sha256=sha256).rounded(), outcome.file()

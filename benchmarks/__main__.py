@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from deepfool_cli.data.find import Search
+from deepfool_cli.data.find import Finder
 from deepfool_cli.machine import cores
 
-from . import attacks, evaluation, hardened, overheads, process, stand_in
+from . import attacks, evaluation, hardened, overheads, process
 
 SUITES = {
     suite.__name__: suite
@@ -19,7 +19,7 @@ SUITES = {
         *(attacks.mnist, attacks.rho, process.startup, process.scale, process.large, process.page),
         *(hardened.hardened, evaluation.autoattack, evaluation.apgd),
         *(evaluation.published, evaluation.beside_published),
-        *(overheads.routes, overheads.training, overheads.datasets, stand_in.busy),
+        *(overheads.routes, overheads.training, overheads.datasets),
     )
 }
 
@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("--refine", type=int, default=0, help="for the published suite")
     arguments = parser.parse_args()
 
-    paths = list(Search().walk(os.path.abspath(arguments.photos))) if os.path.isdir(arguments.photos) else []
+    paths = [item.path for item in Finder().named([arguments.photos])] if os.path.isdir(arguments.photos) else []
     if not paths:
         parser.error(f"no photos in {arguments.photos}")
     if {"mnist", "rho"} & set(arguments.suites) and not arguments.mnist:

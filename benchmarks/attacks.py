@@ -77,9 +77,9 @@ def options(arguments: Namespace) -> None:
             _shown(contest.command(format="jpeg", quality=quality, size=size))
     _shown(contest.command(method="fgsm", size="model"))
 
-    chance, reached, gradients = random.Random(0), 0, 0
+    rng, reached, gradients = random.Random(0), 0, 0
     for crop, clean in zip(contest.crops, contest.classes.tolist(), strict=True):
-        target = chance.choice([index for index in range(len(contest.classifier.class_names)) if index != clean])
+        target = rng.choice([index for index in range(len(contest.classifier.class_names)) if index != clean])
         result = deepfool_cli.attack(contest.classifier, crop[None], target=target, device=arguments.device)
         reached += int(contest.answers(result.images[0][None] / 255)) == target
         gradients += int(result.gradients)
@@ -118,7 +118,7 @@ def rho(arguments: Namespace) -> None:
 
 
 def share(arguments: Namespace) -> None:
-    """How much of the lanes' time goes to the model's own forward and backward passes."""
+    """How much of the workers' time goes to the model's own forward and backward passes."""
     contest = _photos(arguments)
     for size in ("model", "original"):
         with model_passes() as (passes, spent):

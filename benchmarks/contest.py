@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from deepfool_cli.run.inputs import from_arguments
-from deepfool_cli.run.manifest import Request
 from torch import Tensor, nn
 
 import deepfool_cli
-from deepfool_cli.data.decode import read
+from deepfool_cli.data.decode import file_bytes, read
+from deepfool_cli.data.find import Finder
 from deepfool_cli.errors import ImageError
+from deepfool_cli.models.card import model_options
+from deepfool_cli.results.rows import Row
 from deepfool_cli.results.stored_run import StoredRun
 from deepfool_cli.run.job import Job
 from deepfool_cli.run.verify import Verifier
-from deepfool_cli.settings import Settings
+from deepfool_cli.settings import Request, Settings
 
 from . import peers
 
@@ -49,11 +50,6 @@ class Score:
 HEADER = f"{'':52}{'images/s':>10}{'gradients':>11}{'size':>10}{'holds on disk':>15}"
 
 
-class Silent:
-    def start(self, total: int | None) -> None: ...
-    def row(self, row: object) -> None: ...
-
-
 class Contest:
     def __init__(self, model: str, weights: str | None, device: str, images: Sequence[str] | Tensor) -> None:
         self.model, self.weights, self.device = model, weights, device
@@ -61,11 +57,11 @@ class Contest:
         self.paths = [] if isinstance(images, Tensor) else list(images)
         view, channels = self.classifier.preprocessing.view, self.classifier.preprocessing.channels
         if not isinstance(images, Tensor):
-            images = torch.from_numpy(np.stack([view(read(path, channels).pixels) for path in self.paths]))
+            images = torch.from_numpy(np.stack([view(read(file_bytes(path), channels).pixels) for path in self.paths]))
             images = images.permute(0, 3, 1, 2).contiguous()
             images = images.round().byte() if images.is_floating_point() else images
         self.crops = images
-        self.plain: nn.Module = copy.deepcopy(self.classifier.module).to(device).eval()
+        self.plain: nn.Module = copy.deepcopy(self.classifier.module).to(device).eval().requires_grad_(False)
         self.classes = self.answers(images / 255)
 
     @torch.no_grad()
@@ -101,21 +97,20 @@ class Contest:
     def command(self, verified: bool = True, **options: Any) -> Score:
         """Files to files, as `deepfool attack` runs it. The time leaves out only start-up."""
         settings = Settings.from_options(**options)
-        job = Job(Request(settings, self.model, self.weights), self.device)
+        job = Job(Request(settings, model_options(self.model, self.weights)), device=self.device)
         with tempfile.TemporaryDirectory() as folder:
-            job.run(from_arguments(self.paths, folder), False, folder, Silent())
+            job.run(Finder().named(self.paths), folder)
             run = StoredRun.read(folder)
             held = verified and sum(_holds(Verifier(run, self.classifier, True), row) for row in run.rows)
-        norms = [row["l2_model" if settings.norm == "2" else "linf_model"] or np.nan for row in run.rows]
-        gradients = float(np.mean([row["gradients"] or 0 for row in run.rows]))
+        norms = [(row.l2_model if settings.norm == "2" else row.linf_model) or np.nan for row in run.rows]
+        gradients = float(np.mean([row.gradients or 0 for row in run.rows]))
         count = len(run.rows)
         holds = held / count if settings.on_grid and verified else None
         return Score(f"deepfool {_flags(options)}", count / job.summary.seconds, gradients, torch.tensor(norms), holds)
 
     def bounded_peer(self, peer: peers.Peer, labels: Tensor, batch_size: int) -> tuple[int, float, float]:
         """How many images a peer leaves robust, the seconds, and the forward passes an image. It gets only the images
-        that the model has right, and frozen weights."""
-        self.plain.requires_grad_(False)
+        that the model has right."""
         right, passes = self.classes == labels, []
         images, labels = (self.crops[right] / 255).to(self.device), labels[right].to(self.device)
         with self.plain.register_forward_hook(lambda module, inputs, logits: passes.append(len(logits))):
@@ -133,7 +128,7 @@ class Contest:
             if logits.requires_grad:
                 logits.register_hook(lambda gradient: backward_rows.append(len(gradient)))
 
-        self.plain(images[:batch_size]).sum().backward()  # warm-up
+        self.plain(images[:batch_size].clone().requires_grad_()).sum().backward()  # warm-up
         with self.plain.register_forward_hook(count):
             started = time.perf_counter()
             parts = zip(images.split(batch_size), classes.split(batch_size), strict=True)
@@ -147,8 +142,8 @@ class Contest:
         return Score(name, len(norms) / seconds, gradients, norms.where(fooled, torch.nan), holds)
 
 
-def _holds(verifier: Verifier, row: dict[str, Any]) -> bool:
-    if row["status"] != "fooled":
+def _holds(verifier: Verifier, row: Row) -> bool:
+    if row.status != "fooled":
         return False
     try:
         verifier.check(row)

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from deepfool_cli.report.metrics import metrics
-from deepfool_cli.run.inputs import from_arguments
-from deepfool_cli.run.manifest import Request
 
 from deepfool_cli import evaluation
+from deepfool_cli.data.find import Finder
+from deepfool_cli.models.card import model_options
+from deepfool_cli.report.figures import Figures
 from deepfool_cli.run.job import Job
-from deepfool_cli.settings import Radius, Settings
+from deepfool_cli.settings import FOLDERS, Radius, Request, Settings
 
 from . import peers
-from .contest import Contest, Silent
+from .contest import Contest
 from .hardened import NORMS, networks
 from .tally import model_passes
 
@@ -43,7 +43,7 @@ def published(arguments: Namespace) -> None:
     arrays = np.load(digits)
     print(f"\nAll {len(arrays['labels'])} digits, with --refine {arguments.refine}")
     for name, (radius, known) in PUBLISHED.items():
-        card = str(arguments.published / f"{name}.toml")
+        card = model_options(str(arguments.published / f"{name}.toml"))
         found = _ours(Request(_settings("inf", radius, arguments.refine), card), arguments.device, [str(digits)])
         share = f"{100 * found.robust / len(arrays['labels']):.2f}"
         print(f"  {name:10}L∞ {radius}  {share} ({known}){found.gradients:7.1f} gradients{found}", flush=True)
@@ -76,7 +76,7 @@ def apgd(arguments: Namespace) -> None:
     print(f"\n{contest.classifier.name}, {len(labels)} photos")
     for norm, radius in (("2", 0.25), ("inf", 0.5 / 255)):
         theirs = contest.bounded_peer(partial(peers.apgd, norm=norm, radius=radius), labels, max(arguments.peer_batch))
-        request = Request(_settings(norm, radius), arguments.model, arguments.weights, labels="folders")
+        request = Request(_settings(norm, radius), model_options(arguments.model, arguments.weights), FOLDERS)
         found = {"APGD, 100 steps": Measured(*theirs), "evaluate": _ours(request, arguments.device, arguments.paths)}
         _show(f"{NORMS[norm]} {radius:.3g}", found)
 
@@ -88,7 +88,8 @@ def _contest(contest: Contest, labels: torch.Tensor, norm: str, radius: float) -
     }
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := f"{folder}/images.npz", images=contest.crops.numpy(), labels=labels.numpy())
-        return found | {"evaluate": _ours(Request(_settings(norm, radius), contest.model), contest.device, [path])}
+        request = Request(_settings(norm, radius), model_options(contest.model))
+        return found | {"evaluate": _ours(request, contest.device, [path])}
 
 
 def _settings(norm: str, radius: float, refine: int = 0) -> Settings:
@@ -100,12 +101,12 @@ def _ours(request: Request, device: str, paths: list[str]) -> Measured:
     """As the command runs it. The time includes loading, checking and tuning the model, and reading the files."""
     with model_passes() as (passes, _):
         started = time.perf_counter()
-        run = evaluation.of_files(Job(request, device), list(from_arguments(paths, None)), None, Silent())
+        run = evaluation.of_files(Job(request, device=device), list(Finder().named(paths)), None)
         seconds = time.perf_counter() - started
-    (at,) = metrics(run, run.settings.radii)["robust_accuracy"]
-    assert not at["reason"], at["reason"]
-    gradients = sum(row["gradients"] for row in run.rows)
-    return Measured(at["robust"], seconds, passes.total / len(run.rows), gradients / len(run.rows))
+    (at,) = Figures(run, run.settings.radii).robust_accuracy
+    assert not at.reason, at.reason
+    gradients = sum(row.gradients for row in run.rows)
+    return Measured(at.robust, seconds, passes.total / len(run.rows), gradients / len(run.rows))
 
 
 def _show(case: str, found: dict[str, Measured]) -> None:

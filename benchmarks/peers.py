@@ -1,4 +1,4 @@
-"""The peers, as their users run them: the plain model, and their default settings unless noted."""
+"""The peers, as their users run them: the plain model with frozen weights, and their default settings unless noted."""
 
 import sys
 import types

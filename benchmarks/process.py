@@ -65,7 +65,7 @@ def startup(arguments: Namespace) -> None:
 
 def scale(arguments: Namespace) -> None:
     """A growing folder of 16 x 16 images and a linear model, so that all but the model is measured."""
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "small.py").write_text(SMALL_MODEL)
         Path(folder, "small.toml").write_text('architecture = "small.py:model"\nresize = 16\nmean = 0.5\n')
@@ -75,7 +75,7 @@ def scale(arguments: Namespace) -> None:
             for number in range(made, count):
                 path = Path(folder, "in", str(number // 1000), f"{number}.png")
                 path.parent.mkdir(parents=True, exist_ok=True)
-                Image.fromarray(chance.integers(0, 256, (16, 16, 3), dtype=np.uint8)).save(path)
+                Image.fromarray(rng.integers(0, 256, (16, 16, 3), dtype=np.uint8)).save(path)
             made = count
             command = (*DEEPFOOL, "attack", f"{folder}/in", "-o", f"{folder}/{count}", "-qm", f"{folder}/small.toml")
             (seconds, megabytes), (idle, _) = measure(*command), measure(*command, repeats=2)
@@ -84,13 +84,13 @@ def scale(arguments: Namespace) -> None:
 
 def large(arguments: Namespace) -> None:
     """12-megapixel photos: the given ones enlarged, with sensor-like noise so that they compress as real ones do."""
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
         photos = [Path(folder, f"{number}.jpg") for number in range(24)]
         for number, photo in enumerate(photos):
             with Image.open(arguments.paths[number % len(arguments.paths)]) as image:
                 pixels = np.asarray(image.convert("RGB").resize((4000, 3000)), dtype=np.int16)
-            noise = chance.integers(-4, 5, pixels.shape, dtype=np.int16)
+            noise = rng.integers(-4, 5, pixels.shape, dtype=np.int16)
             Image.fromarray((pixels + noise).clip(0, 255).astype(np.uint8)).save(photo, quality=92)
         started = time.perf_counter()
         for photo in photos[:4]:
@@ -112,7 +112,7 @@ def page(arguments: Namespace) -> None:
             file.write(csv_header())
             for number in range(50_000):
                 row, link = rows[number % len(rows)], f"{folder}/ILSVRC2012_val_{number:08}.JPEG"
-                os.symlink(row["input"], link)
-                file.write(csv_line(row | {"input": link}))
+                os.symlink(row.input, link)
+                file.write(csv_line(row._replace(input=link)))
         seconds, _ = measure(*DEEPFOOL, "report", f"{folder}/out", "--html", f"{folder}/page.html", "-q")
         print(f"\npage for 50,000 rows: {seconds:.1f} s, {os.path.getsize(f'{folder}/page.html') / 1e6:.1f} MB")

@@ -26,7 +26,8 @@ class Tally:
 @contextmanager
 def model_passes() -> Iterator[tuple[Tally, Tally]]:
     """The images that go forward, and the seconds of the forward and backward passes."""
-    images, seconds, forward = Tally(), Tally(), Network.run
+    images, seconds = Tally(), Tally()
+    forward, forward_only = Network.run, Network.logits
 
     def timed(function: Any, *inputs: Any) -> Any:
         started = time.perf_counter()
@@ -39,5 +40,9 @@ def model_passes() -> Iterator[tuple[Tally, Tally]]:
         done = timed(forward, network, levels)
         return done._replace(gradient=lambda *inputs: timed(done.gradient, *inputs))
 
-    with patch.object(Network, "run", run):
+    def logits(network: Network, levels: Any) -> Any:
+        images.add(len(levels))
+        return timed(forward_only, network, levels)
+
+    with patch.multiple(Network, run=run, logits=logits):
         yield images, seconds

@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 from unicodedata import normalize
 
-from .errors import UsageError, reason
+from .errors import UsageError, failing_as
 
 Stamp = list[int | None]
 
@@ -42,9 +42,8 @@ def write_whole(path: str | Path, data: bytes, partial: str | None = None, sync:
 
 def read_text(path: str) -> str:
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {reason(error)}") from error
+        with failing_as(UsageError, f"cannot read {path}", OSError):
+            return Path(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from error
 

@@ -1,6 +1,7 @@
 """The failures that users are expected to meet. Each carries its exit code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class DeepFoolError(Exception):
@@ -34,7 +35,20 @@ class ImageError(DeepFoolError, ValueError):
 def reason(error: BaseException) -> str:
     """The first line of a library's exception, for use inside our own one-line message."""
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
-    return text.splitlines()[0]
+    return "KeyError: " * isinstance(error, KeyError) + text.splitlines()[0]  # whose text is only the key
+
+
+@contextmanager
+def failing_as(
+    ours: type[DeepFoolError], what: str, caught: type[Exception] | tuple[type[Exception], ...] = Exception
+) -> Iterator[None]:
+    """Reports a failure as "what: reason". Decoders and the user's code can raise anything, so the default is wide."""
+    try:
+        yield
+    except ours:
+        raise
+    except caught as error:
+        raise ours(f"{what}: {reason(error)}") from error
 
 
 def some_of(items: Iterable[str], most: int = 4) -> str:

@@ -1,6 +1,7 @@
 """The docs' examples, run as a reader would. `sh` and `python` blocks run; `console` blocks install or time."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -27,19 +28,32 @@ def workplace(tmp_path):
     return tmp_path
 
 
+@pytest.fixture(scope="module")
+def warm(tmp_path_factory):
+    """A folder for the PATH, whose `deepfool` and `warm` need not import torch again."""
+    folder = tmp_path_factory.mktemp("warm")
+    script, address = [sys.executable, str(ROOT / "tests/warm_start.py")], str(folder / "s")
+    for name, program in (("deepfool", "deepfool"), ("warm", "python")):
+        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join([*script, "call", address, program])} "$@"\n')
+        (folder / name).chmod(0o755)
+    with subprocess.Popen([*script, "serve", address], env=environment(), stdout=subprocess.PIPE) as server:
+        assert server.stdout.readline()
+        yield folder
+        server.kill()
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_a_pages_examples_run_in_order(page, workplace):
+def test_a_pages_examples_run_in_order(page, workplace, warm):
     script = ""
     for language, file_name, text in blocks(page):
-        variables = environment(
-            HOME=str(workplace), XDG_CACHE_HOME=environment().get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
-        )
+        variables = {"XDG_CACHE_HOME": str(Path.home() / ".cache")} | environment(HOME=str(workplace))
+        variables["PATH"] = f"{warm}:{variables['PATH']}"
         if file_name:
             (workplace / file_name).write_text(text)
             continue
         if language == "python":
             script += text
-            command = [sys.executable, "-c", script]
+            command = [warm / "warm", script]
         elif language == "crontab":
             (workplace / "deepfool").mkdir()
             (workplace / "deepfool/.venv").symlink_to(sys.prefix)

@@ -72,7 +72,8 @@ def attack(
     `mean` and `std` if those are given. The other options are the command's.
     """
     given, images = images, as_batch(images)
-    targets, true_classes = one_each(target, len(images), "targets"), one_each(labels, len(images), "labels")
+    targets = one_each(target, len(images), "targets")
+    true_classes = one_each(labels, len(images), "labels")
     if labels is not None and true_classes is None:
         raise UsageError("labels must be a list, an array or a tensor, with one class for each image")
     settings = Settings.from_options(

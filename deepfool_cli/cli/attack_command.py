@@ -60,8 +60,10 @@ def attack(output: str, **options: Any) -> int:
     with console(options["quiet"], options["verbose"]) as out:
         if single:
             return attack_one(make_job(settings, options, Listener(), out.shows_progress), output, options, out)
-        printer, finder = RowPrinter(out, options["style"], options["null"], output), Finder(output)
-        job, found = make_job(settings, options, printer, out.shows_progress), find_inputs(options, finder)
-        job.run(found.inputs, output, found.streaming)
+        printer = RowPrinter(out, options["style"], options["null"], output)
+        finder = Finder(output)
+        job = make_job(settings, options, printer, out.shows_progress)
+        inputs, streaming = find_inputs(options, finder)
+        job.run(inputs, output, streaming)
         printer.summarise(job, finder.passed_over)
         return 1 if job.summary.statuses["error"] else 0

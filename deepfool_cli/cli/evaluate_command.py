@@ -36,7 +36,7 @@ def evaluate(output: str | None, **options: Any) -> int:
     from .reporting import Reporter
     from .running import find_inputs, make_job, shard_of
 
-    reporter, shard = Reporter.from_options(options), shard_of(options)
+    reporter, shard = Reporter(options), shard_of(options)
     plan = evaluation.plan(reporter.radii, options["refine"], options["white_level"])
     if output == "-" or (output and os.path.exists(os.path.join(output, MANIFEST))):
         raise UsageError(f"evaluate makes the folders l2 and linf inside its output, which cannot be {output}")
@@ -46,7 +46,7 @@ def evaluate(output: str | None, **options: Any) -> int:
     runs = []
     with console(options["quiet"], options["verbose"]) as out:
         finder = Finder(output)
-        inputs = list(find_inputs(options, finder).inputs)  # each norm goes through them
+        inputs = list(find_inputs(options, finder)[0])  # each norm goes through them
         for name, settings in plan.items():
             folder = os.path.join(output, name) if output else None
             printer = RowPrinter(out, folder=folder)

@@ -20,7 +20,8 @@ HANDFUL = 8  # so few inputs always get a line each
 def describe(row: Row) -> str:
     if row.status != "fooled":
         return f"{row.input}: {row.message}"
-    before, after = f"{row.clean_name} ({percent(row.clean_prob)})", f"{row.adv_name} ({percent(row.adv_prob)})"
+    before = f"{row.clean_name} ({percent(row.clean_prob)})"
+    after = f"{row.adv_name} ({percent(row.adv_prob)})"
     return f"{row.input}: {before} -> {after}, L2 {row.l2:.4g}, L∞ {size('inf', row.linf)}"
 
 

@@ -22,7 +22,7 @@ def report(folders: tuple[str, ...], **options: Any) -> int:
     from ..results.stored_run import read_runs
     from .reporting import Reporter
 
-    reporter = Reporter.from_options(options)
+    reporter = Reporter(options)
     runs = [run for folder in folders for run in read_runs(folder)]
     with console(options["quiet"]) as out:
         return reporter(runs, out)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ..errors import UsageError
@@ -16,42 +16,22 @@ from .streams import Console, is_stdout, one_line, write_through
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class Reporter:
-    radii: list[Radius]
-    as_json: bool
-    html: str | None
-    page_to_stdout: bool
-    fail_under: float | None
-    baselines: list[StoredRun]
-    max_drop: float
-    allows_unlabelled: bool
-    quiet: bool
-
-    @classmethod
-    def from_options(cls, options: dict[str, Any]) -> "Reporter":
+    def __init__(self, options: dict[str, Any]) -> None:
         """Call before any work, so that a mistake costs nothing, and before the console is taken."""
-        radii, html, fail_under, baseline, max_drop = map(
-            options.get, ("radii", "html", "fail_under", "baseline", "max_drop")
-        )
-        if fail_under is not None and not (radii and 0 <= fail_under <= 1):
+        self.radii: list[Radius] = list(options["radii"])
+        self.as_json, self.html, self.quiet = options["as_json"], options["html"], options["quiet"]
+        self.fail_under, self.max_drop = options["fail_under"], options["max_drop"]
+        self.allows_unlabelled = options["allow_unlabelled"]
+        self.page_to_stdout = self.html is not None and is_stdout(self.html)
+        if self.fail_under is not None and not (self.radii and 0 <= self.fail_under <= 1):
             raise UsageError("--fail-under takes a fraction from 0 to 1, and needs a --radius to measure at")
-        if max_drop is not None and not (baseline and 0 <= max_drop <= 1):
+        if self.max_drop is not None and not (options["baseline"] and 0 <= self.max_drop <= 1):
             raise UsageError("--max-drop takes a fraction from 0 to 1, and needs a --baseline")
-        page_to_stdout = html is not None and is_stdout(html)
-        if page_to_stdout and options["as_json"]:
+        if self.page_to_stdout and self.as_json:
             raise UsageError("the page and --json cannot both go to standard output")
-        return cls(
-            radii=list(radii or ()),
-            as_json=options["as_json"],
-            html=html,
-            page_to_stdout=page_to_stdout,
-            fail_under=fail_under,
-            baselines=read_runs(baseline) if baseline else [],
-            max_drop=max_drop or 0,
-            allows_unlabelled=options["allow_unlabelled"],
-            quiet=options["quiet"],
-        )
+        self.baselines = read_runs(options["baseline"]) if options["baseline"] else []
+        self.gates = self.fail_under is not None or bool(self.baselines)
 
     @property
     def pictured_rows(self) -> int:
@@ -61,16 +41,11 @@ class Reporter:
 
         return PICTURED_ROWS
 
-    @property
-    def gates(self) -> bool:
-        return self.fail_under is not None or bool(self.baselines)
-
     def __call__(self, runs: list[StoredRun], out: Console) -> int:
         norms = {run.settings.norm for run in runs}
         if unused := [radius for radius in self.radii if radius.norm not in (None, *norms)]:
-            raise UsageError(
-                f"no run is in {words.NORM_NAMES[unused[0].norm or '']}, so that --radius cannot be measured"
-            )
+            norm = words.NORM_NAMES[unused[0].norm or ""]
+            raise UsageError(f"no run is in {norm}, so that --radius cannot be measured")
         self._show(runs, out)
         failures: list[str] = []
         for run in runs:
@@ -82,13 +57,14 @@ class Reporter:
             if self.fail_under is not None and radii_for(run, self.radii):
                 failures += gates.under_threshold(run, self.radii, self.fail_under)
         if self.baselines:
-            failures += gates.below_baselines(runs, self.baselines, self.radii, self.max_drop)
+            failures += gates.below_baselines(runs, self.baselines, self.radii, self.max_drop or 0)
         for failure in failures:
             log.error("%s", failure)
         return 3 if failures else 0
 
     def _show(self, runs: list[StoredRun], out: Console) -> None:
-        shown = _side_by_side(runs)
+        pairs = zip(runs, on_shared_inputs(runs), strict=True)
+        shown = [replace(shared, left_out=len(run.rows) - len(shared.rows)) for run, shared in pairs]
         if len(runs) > 1 and not shown[0].rows and not self.gates:
             raise UsageError("the runs have no input in common")
         figures = [Figures(run, shown_radii(run, self.radii)) for run in shown]
@@ -111,8 +87,3 @@ class Reporter:
             out.write(json.dumps(whole, indent=2, default=as_json) + "\n")
         elif not self.quiet and not self.page_to_stdout:
             out.write("".join(one_line(line) + "\n" for line in table.terminal_lines(figures, compared)))
-
-
-def _side_by_side(runs: list[StoredRun]) -> list[StoredRun]:
-    shared = on_shared_inputs(runs)
-    return [replace(part, left_out=len(run.rows) - len(part.rows)) for run, part in zip(runs, shared, strict=True)]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ..disk import write_whole
-from ..errors import DeepFoolError, WriteError, reason
+from ..errors import DeepFoolError, WriteError, failing_as, reason
 
 
 class ClosedPipeError(DeepFoolError):
@@ -41,13 +41,11 @@ def is_stdout(path: str) -> bool:
 
 def write_through(path: str, data: bytes) -> None:
     """A file is replaced whole. A link or a device stays what it is."""
-    try:
+    with failing_as(WriteError, f"cannot write {path}", OSError):
         if os.path.exists(path) and not os.path.isfile(path):
             Path(path).write_bytes(data)
         else:
             write_whole(os.path.realpath(path), data)
-    except OSError as error:
-        raise WriteError(f"cannot write {path}: {reason(error)}") from error
 
 
 class Console(logging.Handler):

@@ -37,7 +37,8 @@ def verify(folder: str, model: str | None, weights: str | None, quiet: bool) -> 
 def _verify(run: "StoredRun", model: str | None, weights: str | None, out: Console, is_one_norm: bool) -> int:
     from ..run.verify import Verifier
 
-    verifier, rows = Verifier.open(run, model, weights), [row for row in run.rows if row.status == "fooled"]
+    verifier = Verifier.open(run, model, weights)
+    rows = [row for row in run.rows if row.status == "fooled"]
     place = os.path.basename(run.folder) if is_one_norm else ""
     if run.unfinished:
         log.warning("%s is %s", run.folder, run.unfinished)
@@ -55,7 +56,9 @@ def _verify(run: "StoredRun", model: str | None, weights: str | None, out: Conso
         out.advance()
     out.end_progress()
 
-    sound, name, lead = len(rows) - faults, verifier.classifier.name, place and f"{place}: "
+    sound = len(rows) - faults
+    name = verifier.classifier.name
+    lead = place and f"{place}: "
     if verifier.own_model:
         log.info("%s%d of %d fooled rows hold for %s", lead, sound, len(rows), name)
     else:

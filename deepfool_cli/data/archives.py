@@ -8,8 +8,8 @@ from typing import IO, Any
 
 from ..disk import extension
 from ..errors import ImageError
-from .dataset import Dataset
 from .decode import open_image
+from .inputs import Dataset
 from .kinds import is_hidden, is_image
 
 MOST_BYTES = 1 << 30  # of one member: the largest picture allowed, at 8 bytes a pixel

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import UsageError, some_of
-from .dataset import Dataset
 from .decode import Content, check_limits
+from .inputs import Dataset
 from .layout import channel_axis, channels_last, check_values, whole_if_possible
 
 LABEL_WORDS = {"y", "label", "labels", "target", "targets"}
@@ -30,9 +30,8 @@ class _Array(NamedTuple):
         header = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
         shape, by_columns, dtype = header(file)
         if by_columns and not dtype.hasobject:  # each image is then spread over the whole file
-            return cls(
-                io.BytesIO(np.frombuffer(file.read(), dtype).reshape(shape, order="F").tobytes()), 0, shape, dtype
-            )
+            whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F")
+            return cls(io.BytesIO(whole.tobytes()), 0, shape, dtype)
         return cls(file, file.tell(), shape, dtype)
 
     def rows(self, first: int, count: int) -> NDArray[Any]:
@@ -46,9 +45,8 @@ class Arrays(Dataset):
         super().__init__()
         if path.lower().endswith(".npz"):
             archive = zipfile.ZipFile(path)
-            arrays = {
-                name[:-4]: _Array.open(archive.open(name)) for name in archive.namelist() if name.endswith(".npy")
-            }
+            names = (name for name in archive.namelist() if name.endswith(".npy"))
+            arrays = {name.removesuffix(".npy"): _Array.open(archive.open(name)) for name in names}
         else:
             arrays = {"": _Array.open(open(path, "rb"))}  # noqa: SIM115
         name = _images_among(arrays, chosen, path)

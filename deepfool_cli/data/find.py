@@ -8,10 +8,9 @@ from contextlib import suppress
 from functools import lru_cache, partial
 
 from ..disk import extension, file_stamp
-from ..errors import UsageError, reason
+from ..errors import UsageError, failing_as
 from ..results.manifest import is_run_folder
-from .dataset import Dataset
-from .inputs import DATASET, MEMBER, Input, Member
+from .inputs import DATASET, MEMBER, Dataset, Input, Member
 from .kinds import has_image_extension, is_hidden, is_image
 
 MOST_OPEN_DATASETS = 64
@@ -124,14 +123,10 @@ def _open_dataset(path: str, *stamp: object) -> Dataset:
     file, kind = match["file"], match["kind"].lower()
     if match["array"] and kind != "npz":
         raise UsageError(f"{path}: only an .npz file has parts to choose from")
-    try:
+    with failing_as(UsageError, f"cannot read {file}"):
         if kind in ("npz", "npy"):
             return Arrays(file, match["array"])
         return Parquet(file) if kind == "parquet" else Zip(file) if kind == "zip" else Tar(file)
-    except UsageError:
-        raise
-    except Exception as error:  # each container's library reports damage in its own way
-        raise UsageError(f"cannot read {file}: {reason(error)}") from error
 
 
 def _holds_an_image(path: str) -> bool:

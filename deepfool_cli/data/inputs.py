@@ -3,19 +3,39 @@
 import hashlib
 import os
 import re
+from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..disk import Stamp
-from ..errors import ImageError, reason
-from .dataset import Dataset, Label
+from ..errors import ImageError, failing_as
 
 if TYPE_CHECKING:  # a rerun with nothing to do imports neither NumPy nor Pillow
     from .decode import Content
 
+Label = str | int  # a number is always a class's index
+
 _FILE = r"(?P<file>.*?\.(?P<kind>npz|npy|parquet|zip|tar|tar\.gz|tgz|tar\.bz2|tar\.xz))(?::(?P<array>[^#/]+))?"
 DATASET = re.compile(_FILE, re.I | re.S)
 MEMBER = re.compile(f"(?P<dataset>{_FILE})#(?P<member>.+)", re.I | re.S)
+
+
+class Dataset(ABC):
+    """What each kind of data set provides."""
+
+    def __init__(self) -> None:
+        self.members: dict[str, Label | None] = {}  # in stored order, with the labels that the file gives
+        self.class_names: tuple[str, ...] = ()  # in the file's order, if it has them
+        self.passed_over: Counter[str] = Counter()
+
+    @abstractmethod
+    def read(self, member: str) -> "Content":
+        """Quickest in the stored order, and from one thread at a time."""
+
+    def name(self, member: str) -> str:
+        """Its place in the mirrored tree. Numbers are padded, so that they sort."""
+        return member.zfill(len(str(len(self.members) - 1)))
 
 
 class Member(NamedTuple):
@@ -47,10 +67,8 @@ class Input(NamedTuple):
 
         if not self.member:
             return file_bytes(self.path) if self.piped is None else self.piped
-        try:
+        with failing_as(ImageError, "cannot be read"):
             content = self.member.open().read(self.member.name)
-        except Exception as error:  # each container's library reports damage in its own way
-            raise ImageError(f"cannot be read: {reason(error)}") from error
         return content.round().astype("uint8") if rounded and not isinstance(content, bytes) else content
 
 

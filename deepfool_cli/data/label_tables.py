@@ -7,7 +7,7 @@ from typing import NamedTuple
 from unicodedata import normalize
 
 from ..disk import read_text
-from ..errors import UsageError, reason, some_of
+from ..errors import UsageError, failing_as, some_of
 from .inputs import MEMBER
 from .kinds import has_image_extension
 
@@ -33,10 +33,8 @@ def comparable(text: str) -> str:
 
 def read_table(table: str) -> list[Line]:
     text = read_text(table)
-    try:
+    with failing_as(UsageError, f"cannot read {table}", csv.Error):
         splits = [_split(text, separator) for separator in SEPARATORS]
-    except csv.Error as error:
-        raise UsageError(f"cannot read {table}: {reason(error)}") from error
     readings = list(map(_find_columns, splits))
     if not any(map(_fit, readings)):
         readings = [_find_columns(list(enumerate(map(_split_at_space, text.splitlines()), 1)))]
@@ -83,9 +81,8 @@ def _find_columns(rows: Rows) -> _Reading:
     above: list[str] = []
     for index, (_, cells) in enumerate(rows):
         headings = [comparable(cell).replace(" ", "") for cell in cells]
-        paths, labels = (
-            [headings.index(h) for h in known if h in headings] for known in (PATH_HEADINGS, LABEL_HEADINGS)
-        )
+        paths = [headings.index(known) for known in PATH_HEADINGS if known in headings]
+        labels = [headings.index(known) for known in LABEL_HEADINGS if known in headings]
         if paths and labels:
             return _Reading([row for row in rows[index + 1 :] if row[1] != cells], (paths[0], labels[0]))
         filled = [column for column, cell in enumerate(cells) if cell]

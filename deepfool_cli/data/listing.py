@@ -92,5 +92,6 @@ def even_sample(items: list[Item], count: int) -> list[Item]:
     """One from each of `count` equal stretches, the same every time. Sorted classes so get their share."""
     if count >= len(items):
         return items
-    edges, rng = [len(items) * index // max(count, 1) for index in range(count + 1)], random.Random(0)
+    edges = [len(items) * index // max(count, 1) for index in range(count + 1)]
+    rng = random.Random(0)
     return [items[start + int(rng.random() * (stop - start))] for start, stop in itertools.pairwise(edges)]

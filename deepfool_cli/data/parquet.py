@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..errors import ImageError, UsageError, some_of
-from .dataset import Dataset
+from .inputs import Dataset
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
 ROWS_AT_ONCE = 32

@@ -4,15 +4,16 @@ Pixels are in grey levels, from 0 to 255. Shapes are [N] unless given: N images,
 model's input.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from torch import Tensor
 
-from .gains import Gains
-from .records import Record
+from .records import Record, pick
 from .spaces.canvas import Rendering
 from .spaces.source import Source
+
+ENOUGH_STEPS = 8
 
 
 class Fault(IntEnum):
@@ -103,6 +104,37 @@ class Cost(Record):
     iterations: Tensor
     gradients: Tensor
     searched: Tensor  # the radius that the search now keeps within, if it does
+
+
+@dataclass(frozen=True)
+class Gains(Record):
+    """Kept by the loop. It tests the gradients for free: a step promises to close a gap, and the next pass tells."""
+
+    # The step that is waiting for its verdict: its classes, the gap before it, and the sign of its promise, or 0.
+    rival: Tensor
+    leader: Tensor
+    gap: Tensor
+    promise: Tensor
+    # The steps that have moved their gap at all, and the logits that they gained in the promised direction.
+    steps: Tensor
+    total: Tensor
+
+    @classmethod
+    def none(cls, zero: Tensor) -> "Gains":
+        return cls(zero.long(), zero.long(), zero, zero, zero, zero)
+
+    @property
+    def mislead(self) -> Tensor:
+        return (self.steps >= ENOUGH_STEPS) & (self.total <= 0)
+
+    def expecting(self, rival: Tensor, leader: Tensor, logits: Tensor, promised: Tensor) -> "Gains":
+        gap = pick(logits, leader) - pick(logits, rival)
+        return replace(self, rival=rival, leader=leader, gap=gap, promise=promised.nan_to_num(0).sign())
+
+    def after(self, logits: Tensor, tolerance: Tensor) -> "Gains":
+        gained = (self.gap - pick(logits, self.leader) + pick(logits, self.rival)) * self.promise
+        moved = gained.abs() > tolerance
+        return replace(self, promise=0 * self.promise, steps=self.steps + moved, total=self.total + gained * moved)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ..network.passes import Network
 from ..settings import Settings
-from .batch import Batch, Best, Clean, Cost, Fault, Point, Rivals, Survey, Verdict
-from .gains import Gains
+from .batch import Batch, Best, Clean, Cost, Fault, Gains, Point, Rivals, Survey, Verdict
 from .norms import NORMS
 from .records import pick, where_true
 from .spaces.source import Source
@@ -62,7 +61,8 @@ class Judge:
         clean, point, best = batch.clean, batch.point, batch.best
         fault = _note(batch.verdict.fault, stuck, Fault.BAD_GRADIENT)
         fault = _note(fault, ~logits.isfinite().all(1), Fault.BAD_LOGITS)
-        lead, (first, second) = self._lead(batch, logits), logits.topk(2).values.T
+        lead = self._lead(batch, logits)
+        first, second = logits.topk(2).values.T
         fooled = (lead.minimum(first - second) > clean.tolerance) & (fault == Fault.NONE)
         view_lag = batch.verdict.view_lag
 

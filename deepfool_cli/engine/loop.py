@@ -105,7 +105,8 @@ def _look(groups: list[Group], newcomers: list[Source], judge: Judge) -> tuple[B
     probe = Probe.at(judge.network, torch.cat(seen))
     held, parts = len(probe.logits) - len(newcomers), []
     if groups:
-        batch, stuck = Batch.join([group.batch for group in groups]), torch.cat([group.stuck for group in groups])
+        batch = Batch.join([group.batch for group in groups])
+        stuck = torch.cat([group.stuck for group in groups])
         parts.append(judge(batch, probe.logits[:held], stuck))
     if newcomers:
         parts.append(judge.meet(newcomers, x, probe.logits[held:], probe.activations[held:]))

@@ -106,7 +106,7 @@ def _with_evidence(row: Row, ending: _Ending, least: float, settings: Settings) 
     marks = {
         "misled": ending.misled,
         "lost": settings.evaluates and least == math.inf,  # with no bound, a sound search never fails
-        "tied": 0 < survived >= ending.least_tie,
+        "tied": survived > 0 and ending.least_tie <= survived,
     }
     searched = survived if settings.radii else ending.reached if least == math.inf else None
     return row._replace(searched=searched, gradient_check=next((mark for mark in marks if marks[mark]), None))
@@ -116,9 +116,8 @@ def _unfooled(row: Row, fault: int, settings: Settings) -> Row:
     if fault == Fault.BAD_LOGITS and not row.iterations:  # so it has no clean answer either
         row = Row(label=row.label)
     limit = "at any ε" if settings.method == "fgsm" else f"within max-iter {settings.max_iter}"
-    status, message = FAULTS.get(
-        fault, ("not_fooled", f"not fooled {'within the radius' if settings.radii else limit}")
-    )
+    limit = "within the radius" if settings.radii else limit
+    status, message = FAULTS.get(fault, ("not_fooled", f"not fooled {limit}"))
     return row._replace(status=status, message=message)
 
 

@@ -21,7 +21,7 @@ class View(NamedTuple):
 
 def views_of(network: Network) -> list[View]:
     # torchvision resizes a tensor with other rounding than Pillow's.
-    views = [View(_is_resized_by_torchvision, _as_tensor, lambda levels: network.run(levels).logits)]
+    views = [View(_is_resized_by_torchvision, _as_tensor, network.logits)]
     if in_half := network.in_half:  # a transformers model that was saved in half precision is also served in it
 
         def half_logits(canvas: Canvas, file: Rendering) -> Tensor:

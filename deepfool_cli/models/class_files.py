@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..disk import read_text
-from ..errors import UsageError, reason
+from ..errors import UsageError, failing_as
 
 WORDNET_ID = re.compile(r"(n\d{8})[\s,;:]+(.+)")
 NUMBER_FIRST = re.compile(r"(\d+)(?:\.0)?(?:\s*[:,;|=.)\t]\s*|\s+)(\S.*)")
@@ -23,11 +23,9 @@ class ClassNames(NamedTuple):
 
 def read_names(path: str) -> ClassNames:
     text = read_text(path).strip()
-    try:
+    with failing_as(UsageError, f"cannot read the class names in {path}", (ValueError, SyntaxError, TypeError)):
         is_literal = re.fullmatch(r"""[\[{]\s*["'\d\[{].*[\]}]""", text, re.DOTALL)
         return names_in(_literal(text) if is_literal else _lines(text))
-    except (ValueError, SyntaxError, TypeError) as error:
-        raise UsageError(f"cannot read the class names in {path}: {reason(error)}") from error
 
 
 def names_in(content: Any) -> ClassNames:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from ..disk import write_whole
-from ..errors import UsageError, WriteError, reason
+from ..errors import UsageError, WriteError, failing_as
 from .card import Card
 from .load import load
 
@@ -18,12 +18,10 @@ def fetch(name: str, folder: str | None, progress: bool) -> str:
     cached, stem = Path(classifier.weights_file), name.replace(":", "-")
     weights, card = Path(folder, stem + cached.suffix), Path(folder, stem + ".toml")
     text = f"architecture = {json.dumps(classifier.name)}\nweights = {json.dumps(weights.name)}\n"
-    try:
+    with failing_as(WriteError, f"cannot write to {folder}", OSError):
         weights.parent.mkdir(parents=True, exist_ok=True)
         _write_new(weights, cached.read_bytes())
         _write_new(card, text.encode())
-    except OSError as error:
-        raise WriteError(f"cannot write to {folder}: {reason(error)}") from error
     return str(card)
 
 

@@ -40,10 +40,10 @@ def has_cifar_stem(module: nn.Module, state: State) -> bool:
 def with_cifar_stem(module: nn.Module, state: State) -> State:
     """A 3 x 3 convolution with no stride and no pooling. Such ResNets often have their own names for two layers."""
     outputs, inputs = state["conv1.weight"].shape[:2]
-    module.conv1, module.maxpool = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.Identity()
-    return {
-        re.sub(r"^linear\.", "fc.", key).replace(".shortcut.", ".downsample."): value for key, value in state.items()
-    }
+    module.conv1 = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    module.maxpool = nn.Identity()
+    state = {re.sub(r"^linear\.", "fc.", key): value for key, value in state.items()}
+    return {key.replace(".shortcut.", ".downsample."): value for key, value in state.items()}
 
 
 def fit_head(module: nn.Module, state: State, head: str) -> str | None:

@@ -9,10 +9,12 @@ import torch
 from PIL import Image
 from torch import nn
 
-from ..errors import UsageError, reason, some_of
+from ..errors import UsageError, failing_as, some_of
 from .card import PREPROCESSING_OPTIONS, Card
 from .class_files import ClassNames
 from .zoo import Built, imagenet_aliases, imagenet_names
+
+WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def build_transformers(card: Card) -> Built:
@@ -28,13 +30,11 @@ def build_transformers(card: Card) -> Built:
         raise UsageError("a transformers model's own image processor is used, so it takes no resize, crop, mean or std")
     source, in_half = card.architecture.removeprefix("hf:"), None
     load = partial(AutoModelForImageClassification.from_pretrained, source, trust_remote_code=False)
-    try:
+    with failing_as(UsageError, f"cannot load {card.architecture}"):
         processor = AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
         module, loading = load(dtype="auto", output_loading_info=True)  # as `pipeline` does
         if module.dtype != torch.float32:
             module, in_half = load(dtype=torch.float32), _AsSaved(module.eval())
-    except Exception as error:  # the hub's client and each model's code raise their own kinds
-        raise UsageError(f"cannot load {card.architecture}: {reason(error)}") from error
     if missing := loading["missing_keys"]:
         raise UsageError(f"{card.architecture} is not a trained classifier: it has no {some_of(sorted(missing))}")
 
@@ -44,9 +44,7 @@ def build_transformers(card: Card) -> Built:
     config = huggingface_hub.try_to_load_from_cache(source, "config.json") if not os.path.isdir(source) else None
     folder = os.path.dirname(config) if isinstance(config, str) else source
     files = tuple(sorted(entry.path for entry in os.scandir(folder) if entry.is_file()))
-    weights = next(
-        (path for path in files if os.path.basename(path) in ("model.safetensors", "pytorch_model.bin")), None
-    )
+    weights = next((path for path in files if os.path.basename(path) in WEIGHTS_FILES), None)
     names = tuple(module.config.id2label[index] for index in range(module.config.num_labels))
     classes = ClassNames(() if names[0] == "LABEL_0" else names, _aliases(names))
     return Built(f"hf:{source}", module.eval(), {}, classes, weights, None, preprocess, files, in_half)

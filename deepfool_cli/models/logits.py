@@ -57,15 +57,14 @@ class Logits(nn.Module):
             shape = " x ".join(map(str, image.shape))
             raise UsageError(f"the model fails on an input of {shape}: {reason(error)}") from error
         self.class_count = max(2, scores.shape[1])
-        # Two models that agree on these, and on their weights, are taken to be the same.
-        self.fingerprint = (softmax.before if softmax.made(scores) else scores).flatten()[:64].nan_to_num().tolist()
         self._ends_in_softmax = softmax.made(scores)
+        # Two models that agree on these, and on their weights, are taken to be the same.
+        self.fingerprint = (softmax.before if self._ends_in_softmax else scores).flatten()[:64].nan_to_num().tolist()
         if scores.shape[1] > 1:
             self._gives_probabilities = bool(scores.min() >= 0 and abs(scores[0].sum() - 1) < 1e-5)
         else:
-            self._gives_probabilities = self._ends_in_softmax or (
-                0 <= float(scores[0]) <= 1 and self._follows_softmaxes(image)
-            )
+            could_be = 0 <= float(scores[0]) <= 1
+            self._gives_probabilities = self._ends_in_softmax or (could_be and self._follows_softmaxes(image))
 
     def forward(self, images: Tensor) -> Tensor:
         if (size := self.fixed_batch_size) is None:

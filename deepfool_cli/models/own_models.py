@@ -1,32 +1,34 @@
 """The user's own architectures, as a card names them: a class, a function, or a TorchScript or torch.export file."""
 
+import importlib
+import importlib.util
 import os
+import pkgutil
+import sys
+import sysconfig
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from ..errors import UsageError, reason
+from ..errors import UsageError, failing_as
 from .card import Card, is_model_file
 from .checkpoint import is_torchscript, load_strictly, read_checkpoint
 from .classifier import weights_sha256
-from .imports import beside, import_code
 from .zoo import Built
 
 ONLY_WEIGHTS = "holds no model that can run by itself: use --model ARCHITECTURE --weights FILE, or write a model card"
 
 
 def build_custom(card: Card) -> Built:
-    try:
+    with failing_as(UsageError, f"cannot build {card.architecture}"):
         built = _load_file(card) if is_model_file(card.architecture) else _construct(card)
-    except UsageError:
-        raise
-    except Exception as error:  # the user's code can raise anything
-        raise UsageError(f"cannot build {card.architecture}: {type(error).__name__}: {reason(error)}") from error
     if card.weights:
         holder = built.module.graph if isinstance(built.module, Exported) else built.module
         state, classes = read_checkpoint(card.weights)
@@ -39,23 +41,15 @@ def build_custom(card: Card) -> Built:
 def imported(name: str, card: Card) -> Any:
     """What a card means by "file.py:name" or "package.module:name"."""
     place, _, attribute = name.rpartition(":")
-    try:
-        with beside(card.folder, os.path.dirname(os.path.join(card.folder, place))):
-            return getattr(import_code(place, card.folder), attribute)
-    except Exception as error:  # the user's code can raise anything
-        raise UsageError(f"cannot import {name}: {type(error).__name__}: {reason(error)}") from error
+    with failing_as(UsageError, f"cannot import {name}"), _imported(place, card.folder) as code:
+        return getattr(code, attribute)
 
 
 def _construct(card: Card) -> Built:
     place, _, attribute = card.architecture.rpartition(":")
-    with beside(card.folder, os.path.dirname(os.path.join(card.folder, place))):
-        code = import_code(place, card.folder)
-        return Built(
-            card.architecture,
-            _make(partial(getattr(code, attribute), **card.arguments), card),
-            weights_file=card.weights,
-            code_file=code.__file__,
-        )
+    with _imported(place, card.folder) as code:
+        module = _make(partial(getattr(code, attribute), **card.arguments), card)
+    return Built(card.architecture, module, weights_file=card.weights, code_file=code.__file__)
 
 
 def _make(make: Callable[[], nn.Module], card: Card) -> nn.Module:
@@ -74,7 +68,8 @@ def _make_with_seed(make: Callable[[], nn.Module], seed: int) -> tuple[nn.Module
 
 
 def _load_file(card: Card) -> Built:
-    path, name = os.path.join(card.folder, card.architecture), os.path.basename(card.architecture)
+    path = os.path.join(card.folder, card.architecture)
+    name = os.path.basename(card.architecture)
     records = zipfile.ZipFile(path).namelist() if zipfile.is_zipfile(path) else []
     if records and is_torchscript(path):
         scripted = torch.jit.load(path, map_location="cpu")
@@ -105,3 +100,44 @@ class Exported(nn.Module):
 
     def forward(self, images: Tensor) -> object:
         return self.graph(images.contiguous())
+
+
+def _import(place: str, folder: str) -> ModuleType:
+    """`place` is a file relative to `folder`, or a module's name."""
+    if not place.endswith(".py"):
+        return importlib.import_module(place)
+    spec = importlib.util.spec_from_file_location("deepfool_card", os.path.join(folder, place))
+    assert spec and spec.loader
+    code = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(code)
+    return code
+
+
+@contextmanager
+def _imported(place: str, card_folder: str) -> Iterator[ModuleType]:
+    """As a script would be, with its own neighbours and not another card's modules of the same name."""
+    folders = (card_folder, os.path.dirname(os.path.join(card_folder, place)))
+    sys.path[:] = [
+        *folders,
+        *(folder for folder in sys.path if folder not in folders),
+    ]  # `forward` may import too
+    importlib.invalidate_caches()
+    offered = {module.name for module in pkgutil.iter_modules(folders)}
+    offered |= {name for folder in filter(os.path.isdir, folders) for name in os.listdir(folder)}
+    shadowed = {name for name in offered if name in sys.modules and _is_the_users(name)}
+    set_aside = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in shadowed}
+    # Python would trust cached bytecode after an edit in the same second.
+    writes_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        yield _import(place, card_folder)
+    finally:
+        sys.dont_write_bytecode = writes_none
+        sys.modules.update(set_aside)
+
+
+def _is_the_users(name: str) -> bool:
+    if name in sys.stdlib_module_names or name in ("__main__", __name__.partition(".")[0]):
+        return False
+    module = vars(sys.modules[name])
+    place = module.get("__file__") or next(iter(module.get("__path__", ())), "")
+    return not place.startswith((sysconfig.get_path("purelib"), sysconfig.get_path("platlib")))

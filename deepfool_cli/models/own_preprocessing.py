@@ -6,6 +6,7 @@ roughly what it does, and finds that out by showing it test pictures.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from torch.nn.functional import interpolate, pad
 
 from ..data.decode import Pixels, to_pillow
 from ..data.preprocessing import CENTRINGS, INTERPOLATIONS, Preprocessing
-from ..errors import ImageError, UsageError, reason
+from ..errors import ImageError, UsageError, failing_as
 
 # Multiples of the crop, chosen so that the ways of rounding a side or an offset come apart.
 TEST_SHAPES = ((1.52, 2.03), (1.87, 1.41), (1.33, 1.76), (2.11, 1.63), (1.45, 1.59), (1.71, 2.29))
@@ -37,10 +38,8 @@ class FunctionView:
 
     def model_input(self, image: Image.Image) -> Tensor:
         """C x H x W, as the function gives it."""
-        try:
+        with failing_as(ImageError, "preprocess fails"):
             tensor = torch.as_tensor(self.function(image if image.mode == self.mode else image.convert(self.mode)))
-        except Exception as error:  # the user's code can raise anything
-            raise ImageError(f"preprocess fails: {type(error).__name__}: {reason(error)}") from error
         tensor = tensor[None] if tensor.ndim == 2 else tensor[0] if tensor.ndim == 4 else tensor
         if tensor.ndim != 3 or len(tensor) not in (1, 3):
             raise ImageError(f"preprocess must give C x H x W with 1 or 3 channels, not {list(tensor.shape)}")
@@ -73,7 +72,8 @@ def fingerprint_of(preprocessing: Preprocessing) -> list[float] | None:
 
 def keeps_levels(preprocessing: Preprocessing) -> bool:
     """Whether a grey comes through as that grey, whatever surrounds it."""
-    side, (height, width) = 2 * max(preprocessing.crop) + 16, preprocessing.crop
+    side = 2 * max(preprocessing.crop) + 16
+    height, width = preprocessing.crop
     for grey, surround in ((64, 160), (176, 112)) if preprocessing.own_view else ():
         pixels = np.full((side, side, preprocessing.channels), surround, np.uint8)
         pixels[side // 5 : -side // 5, side // 5 : -side // 5] = grey
@@ -114,24 +114,23 @@ def _with_geometry(guess: Preprocessing, given: dict[str, Any]) -> Preprocessing
     hint = given.get("resize", side)
     resizes: list[Any] = [*range(min(guess.crop), side * 3 // 2), hint if isinstance(hint, int) else tuple(hint)]
     resizes += [(guess.crop[0] + more, guess.crop[1] + more) for more in range(side // 2)]
-    guess = best(
-        [replace(guess, resize=side, fits_long_side=True), *(replace(guess, resize=size) for size in resizes)], 1
-    )
+    letterboxed = replace(guess, resize=side, fits_long_side=True)
+    guess = best([letterboxed, *(replace(guess, resize=size) for size in resizes)], count=1)
     if isinstance(found := guess.resize, int):  # a pixel more or less can pass for another way of rounding
-        ways = ((found + more, rounds, name) for more in (0, -1, 1) for rounds in (False, True) for name in CENTRINGS)
+        ways = product((found, found - 1, found + 1), (False, True), CENTRINGS)
         guess = best(replace(guess, resize=size, rounds_sides=rounds, centring=name) for size, rounds, name in ways)
     else:
         guess = best(replace(guess, centring=name) for name in CENTRINGS)
-    guess = best(
-        replace(guess, interpolation=name, antialias=smooth) for name in INTERPOLATIONS for smooth in (True, False)
-    )
+    kernels = product(INTERPOLATIONS, (True, False))
+    guess = best(replace(guess, interpolation=name, antialias=smooth) for name, smooth in kernels)
     if likeness(guess) < LEAST_LIKENESS:
         raise ImageError("preprocess must be a resize and a central crop or padding, with no flip, turn or shift")
     return guess
 
 
 def _correlation(steps: Preprocessing, picture: Tensor, seen: NDArray[Any]) -> float:
-    size, (rows, columns) = steps.resized(*picture.shape[2:]), steps.window(*picture.shape[2:])
+    size = steps.resized(*picture.shape[2:])
+    rows, columns = steps.window(*picture.shape[2:])
     resized = interpolate(picture, size, mode=steps.interpolation, antialias=steps.antialias)[0, 0]
     ours = pad(resized, (-columns.start, columns.stop - size[1], -rows.start, rows.stop - size[0]))
     return float(torch.corrcoef(torch.stack([ours.flatten(), torch.tensor(seen).flatten()]))[0, 1].nan_to_num())

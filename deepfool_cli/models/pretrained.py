@@ -11,7 +11,7 @@ import huggingface_hub.constants
 import torch
 
 from ..disk import file_sha256
-from ..errors import UsageError, reason
+from ..errors import UsageError, failing_as, reason
 
 SILENT_SECONDS = 30  # a download that sends nothing for this long has failed
 HUB_FILE = "model.safetensors"
@@ -56,7 +56,5 @@ def torchvision_weights(architecture: str, entry: Any, progress: bool) -> str:
 def hub_weights(repository: str) -> str:
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(repository, HUB_FILE), str):
         return cached
-    try:
+    with failing_as(UsageError, f"cannot get {repository} from Hugging Face"):
         return huggingface_hub.hf_hub_download(repository, HUB_FILE)
-    except Exception as error:  # the client passes on the errors of whichever HTTP library it uses
-        raise UsageError(f"cannot get {repository} from Hugging Face: {reason(error)}") from error

@@ -11,7 +11,7 @@ import torchvision
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ..errors import UsageError, did_you_mean, reason
+from ..errors import UsageError, did_you_mean, failing_as
 from . import fine_tuned, pretrained
 from .card import Card
 from .checkpoint import State, load_strictly, read_checkpoint, rename_keys
@@ -96,9 +96,8 @@ def build_torchvision(card: Card, progress: bool) -> Built:
 
     path = card.weights or pretrained.torchvision_weights(architecture, entry, progress)
     state, saved = read_checkpoint(path)
-    state = {
-        OLD_DENSENET_KEY.sub(r"\1\2.", key): value for key, value in state.items() if not AUXILIARY_HEAD.search(key)
-    }
+    state = {key: value for key, value in state.items() if not AUXILIARY_HEAD.search(key)}
+    state = {OLD_DENSENET_KEY.sub(r"\1\2.", key): value for key, value in state.items()}
     names = tuple(entry.meta["categories"])
     module, preset = _fit(construct, len(names), state, path, architecture, preset)
     return Built(f"{architecture}:{entry.name}", module, preset, saved if saved.names else ClassNames(names), path)
@@ -157,10 +156,8 @@ def _fit(
 ) -> tuple[nn.Module, dict[str, Any]]:
     """Build the architecture with the classes, stem and head that the checkpoint has, and load it."""
     with _NoRandomInit():
-        try:
+        with failing_as(UsageError, f"cannot build {name} with the card's arguments", TypeError):
             module = construct(usual_count)
-        except TypeError as error:
-            raise UsageError(f"cannot build {name} with the card's arguments: {reason(error)}") from error
         expected = module.state_dict()
         head_key = next(key for key in reversed(expected) if expected[key].shape[:1] == (usual_count,))
         state = rename_keys(state, expected)

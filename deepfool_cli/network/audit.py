@@ -3,17 +3,20 @@
 Only the made-up image is used, so every shard and every resumed run comes to the same finding.
 """
 
+import pickle
+import random
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 from torch.overrides import TorchFunctionMode
 
 from .. import noise
-from ..errors import ImageError
+from ..errors import ImageError, UsageError
 from ..models.classifier import Classifier
 from ..models.logits import made_up_image
 from ..models.own_preprocessing import keeps_levels
@@ -32,6 +35,9 @@ SMALL_STEP_TIMES_VALUES, LEAST_SMALL_STEP = 400, 0.02
 EXACT, LINEAR, WITHOUT_JUMPS, WITH_JUMPS = 0.998, 0.99, 0.98, 0.6
 JUMPING = ("round", "floor", "ceil", "trunc", "sign", "sgn", "heaviside", "floordiv", "floor_divide", "topk")
 
+REPEATS_AFTER_A_DRAW = 300  # a draw alone proves nothing, since some layers make one that they use only in training
+REPEATED_VALUES, REPEATS = 1 << 17, range(2, 25)  # a generator of the model's own cannot be watched
+
 UNKNOWN_LEVELS = (
     "preprocess does not keep grey levels in proportion, so a radius would not be in the picture's own units; "
     "move its scaling or colour curve into the model"
@@ -40,6 +46,25 @@ BATCH_STATISTICS = (
     "a batch norm in the model has no running statistics, or is in training mode, so an image by itself does not "
     "get the answer that it would in a batch"
 )
+
+
+@torch.no_grad()
+def refuse_randomness(classifier: Classifier, device: torch.device) -> None:
+    """No single pass can say whether an image fools a model that answers at random."""
+    module = classifier.module.to(device)
+    image = made_up_image(classifier.preprocessing).to(device)
+    before = _generator_states(device)
+    logits = module(image)
+    repeats = min(max(REPEATED_VALUES // image.numel(), REPEATS[0]), REPEATS[-1])
+    if _generator_states(device) != before:
+        repeats = REPEATS_AFTER_A_DRAW
+    if not all(precision.agree(module(image), logits) for _ in range(repeats)):
+        raise UsageError("the model answers the same image differently each time; turn its dropout or noise off")
+
+
+def _generator_states(device: torch.device) -> bytes:
+    of_torch = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return pickle.dumps((random.getstate(), np.random.get_state(), [state.numpy() for state in of_torch]))
 
 
 def doubts(classifier: Classifier, network: Network) -> list[str]:
@@ -103,7 +128,8 @@ def _try(probe: Probe, levels: Tensor, size: float, patch: int, count: int, smoo
     logits, activations = map(torch.cat, zip(*((each.logits, each.activations) for each in passes), strict=True))
     leader, rival = probe.logits.topk(2).indices.T
     widths = (activations - probe.activations).square().mean((0, 2))[None].sqrt() / 2 + 1e-9
-    w, change = probe.gap_gradient(rival, leader, widths if smoothed else None), logits.double() - probe.logits
+    w = probe.gap_gradient(rival, leader, widths if smoothed else None)
+    change = logits.double() - probe.logits
     gained = (change[:, rival] - change[:, leader])[:, 0]
     resolution = precision.LAST_PLACES * precision.competing(probe.logits)
     return _Steps(((points - levels).double() * w).sum((1, 2, 3)), gained * (gained.abs() > resolution))
@@ -119,7 +145,8 @@ class _Observer(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name, call = plain_name(getattr(func, "__name__", "")), Call(func, args[1:], kwargs or {})
+        name = plain_name(getattr(func, "__name__", ""))
+        call = Call(func, args[1:], kwargs or {})
         result = func(*args, **call.kwargs)
         coarse = isinstance(result, Tensor) and result.ndim > 1 and result.dtype not in (torch.float32, torch.float64)
         self.jumps |= coarse or name in JUMPING or "quantize" in name or bool(call.kwargs.get("rounding_mode"))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..errors import UsageError, reason
+from ..errors import UsageError, failing_as
 from ..machine import launch
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
         if why_not:
             log.warning("running on the CPU, since torch cannot use the GPU%s", why_not)
         return torch.device("cpu")
-    try:
+    with failing_as(UsageError, f"cannot use the device {name or 'cuda'}", RuntimeError):
         device = torch.device(name or "cuda")
         if device.type not in ("cpu", "cuda"):
             raise RuntimeError("only cpu and cuda are supported")
@@ -40,12 +40,9 @@ def choose_device(name: str | torch.device | None) -> torch.device:
             raise RuntimeError(f"torch finds no CUDA GPU{why_not}")
         if device.type == "cuda" and device.index is None:
             rank = launch().local_rank
-            device = torch.device(
-                "cuda", torch.cuda.current_device() if rank is None else rank % torch.cuda.device_count()
-            )
+            index = torch.cuda.current_device() if rank is None else rank % torch.cuda.device_count()
+            device = torch.device("cuda", index)
         torch.empty(1, device=device)
-    except RuntimeError as error:
-        raise UsageError(f"cannot use the device {name or 'cuda'}: {reason(error)}") from error
     return device
 
 
@@ -91,9 +88,8 @@ def true_float32(device: torch.device, model: torch.nn.Module) -> Iterator[None]
         for level in levels:
             if level is backends.cudnn and _is_tf32_by_the_old_switch(level):
                 change(level, "allow_tf32", False)  # a model's `cudnn.flags` fails if the two kinds of switch differ
-            if any(each.fp32_precision in ("tf32", "bf16") for each in levels) and (
-                level is backends or level.fp32_precision != "ieee"
-            ):
+            is_inexact = any(each.fp32_precision in ("tf32", "bf16") for each in levels)
+            if is_inexact and (level is backends or level.fp32_precision != "ieee"):
                 change(level, "fp32_precision", "ieee")
         with as_current(device):
             yield

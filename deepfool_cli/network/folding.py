@@ -28,12 +28,15 @@ def fold_batch_norms(model: nn.Module, image: Tensor) -> None:
     rests = {name: rest for name, layer in layers.items() if (rest := _without_its_norm(layer))}
     if not rests:
         return
-    calls, made_by, pairs, uses = Counter[str](), dict[int, tuple[str, Tensor]](), [], _Uses()
+    calls, uses = Counter[str](), _Uses()
+    made_by: dict[int, tuple[str, Tensor]] = {}  # each convolution's output, kept so that its id stays its own
+    pairs: list[tuple[str, Tensor, str]] = []  # a convolution, its output, and the norm that took it
 
     def note(name: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         calls[name] += 1
         if name in convolutions:
-            made_by[id(output)], uses.counts[id(output)] = (name, output), 0  # kept, so that its id stays its own
+            made_by[id(output)] = name, output
+            uses.counts[id(output)] = 0
         elif id(inputs[0]) in made_by:
             pairs.append((*made_by[id(inputs[0])], name))
 

@@ -14,13 +14,9 @@ CHANNELS_LAST = torch.channels_last
 LARGE_PRODUCT = 1 << 24  # multiplications; oneDNN first compiles a kernel for each new shape
 
 
-def has_onednn() -> bool:
-    return torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
-
-
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """torch gives float32 products to MKL, which on an AMD processor has less than half of oneDNN's speed."""
-    if x.is_cpu and x.dtype == torch.float32 and x.numel() * len(weight) >= LARGE_PRODUCT and has_onednn():
+    """torch gives float32 products to MKL, which does not use AVX-512 on an AMD processor. oneDNN does."""
+    if x.is_cpu and x.dtype == torch.float32 and x.numel() * len(weight) >= LARGE_PRODUCT:
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return nn.functional.linear(x, weight, bias)
 
@@ -58,7 +54,9 @@ class Convolution(nn.Module):
         super().__init__()
         self.weight = nn.Buffer(layer.weight.detach().to(memory_format=CHANNELS_LAST))
         self.bias, self.groups = layer.bias, layer.groups
-        self.stride, self.dilation, self.padding = layer.stride, layer.dilation, tuple(map(int, layer.padding))
+        self.stride = layer.stride
+        self.dilation = layer.dilation
+        self.padding = tuple(map(int, layer.padding))
         # Grouped convolutions are bound by memory, where casting costs more than half precision saves.
         self.backward_weight = nn.Buffer(self.weight.to(gradient_dtype if layer.groups == 1 else torch.float32))
 

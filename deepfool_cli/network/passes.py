@@ -16,7 +16,6 @@ from ..models.logits import Logits, made_up_image
 from . import precision
 from .devices import has_bfloat16, is_out_of_memory
 from .precision import agree
-from .randomness import refuse_randomness
 from .smoothing import Smoothing
 from .tuning import Tuning, light_copy, tune
 from .unblocking import Unblocking
@@ -52,19 +51,20 @@ class Network:
         matrices = [weight.detach() for weight in original.parameters() if weight.ndim > 1]
         deep = len(matrices) >= DEEP_LAYERS
         half = deep and not exact_gradients and has_bfloat16(device)
-        test_logits = refuse_randomness(original, test_image)
+        with torch.no_grad():
+            test_logits = original(test_image)
         needs_unblocking, leaves_torch = _try_unblocking(original, test_image, test_logits)
         self._unblocks = needs_unblocking and not exact_gradients
         # A tuned copy has gradients of its own making, which `Unblocking` cannot reach.
         tuning = tune(original, test_image, half) if tuned and not self._unblocks else Tuning(original)
-        log.debug("%s on %s: %s", classifier.name, device, tuning.plan or "untuned")
+        log.debug("%s on %s: %s", classifier.name, device, tuning.description)
 
         self.device, self.in_half, self.exact_gradients = device, classifier.in_half, exact_gradients
         self.class_count, self.fixed_batch_size = original.class_count, original.fixed_batch_size
         self.input_values = test_image.numel()
         # Each worker gets its own layers, but a hook may write to something that they would share.
         hooked = any(layer._forward_hooks or layer._forward_pre_hooks for layer in tuning.module.modules())
-        self.can_be_shared = tuning.plan is not None and not hooked
+        self.can_be_shared = tuning.module is not original and not hooked
         # Other libraries may rely on threads of their own, which a forked process does not have.
         self.can_be_forked = not leaves_torch and not classifier.preprocessing.own_view
         # Behind a deep network, rows of the last layer that lie far apart have gradients that do too.
@@ -77,15 +77,10 @@ class Network:
 
     def run(self, levels: Tensor) -> Pass:
         """A forward pass that can be followed by backward ones."""
-        levels, module = levels.detach().requires_grad_(), getattr(self._own, "module", self._module)
+        levels = levels.detach().requires_grad_()
         smoothing = Smoothing(self.fixed_batch_size or len(levels), self._smooths_pooling)
-        try:
-            with torch.enable_grad(), smoothing, Unblocking(module) if self._unblocks else nullcontext():
-                logits = module(levels / 255)
-        except Exception as error:  # the user's model can raise anything
-            if is_out_of_memory(error):
-                raise
-            raise ImageError(f"the model fails: {type(error).__name__}: {reason(error)}") from error
+        with torch.enable_grad(), smoothing, Unblocking(self._module) if self._unblocks else nullcontext():
+            logits = self._forward(levels)
 
         def gradient(seed: Tensor, widths: Tensor | None) -> Tensor:
             if not logits.requires_grad:
@@ -94,6 +89,10 @@ class Network:
             return torch.autograd.grad(logits, levels, seed, retain_graph=True, materialize_grads=True)[0]
 
         return Pass(levels.detach(), logits.detach().clamp_min(MASKED), smoothing.watched, gradient)
+
+    @torch.no_grad()
+    def logits(self, levels: Tensor) -> Tensor:
+        return self._forward(levels).clamp_min(MASKED)
 
     def give_thread_own_layers(self) -> None:
         """A model may keep values on itself between the steps of a forward pass."""
@@ -112,6 +111,14 @@ class Network:
     def tolerance(self, logits: Tensor) -> Tensor:
         from_sums = self._tolerance * precision.scale(logits).clamp_min(self._usual_scale)
         return from_sums.maximum(precision.LAST_PLACES * precision.competing(logits))
+
+    def _forward(self, levels: Tensor) -> Tensor:
+        try:
+            return getattr(self._own, "module", self._module)(levels / 255)
+        except Exception as error:  # the user's model can raise anything
+            if is_out_of_memory(error):
+                raise
+            raise ImageError(f"the model fails: {type(error).__name__}: {reason(error)}") from error
 
 
 def _try_unblocking(module: Logits, image: Tensor, expected: Tensor) -> tuple[bool, bool]:

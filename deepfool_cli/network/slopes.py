@@ -83,8 +83,10 @@ def _sorting(position: int, f: Call, z: Tensor, gradient: Tensor, width: Width) 
 
 def _max_pooling(f: Call, z: Tensor, gradient: Tensor, width: Width) -> Tensor:
     """A selection in each window. The windows are taken one offset at a time, which keeps the memory layout."""
-    (kernel, stride), padding = _window(f), _pair(f.argument(2, "padding", 0))
-    dilation, (rows, columns) = _pair(f.argument(3, "dilation", 1)), gradient.shape[-2:]
+    kernel, stride = _window(f)
+    padding = _pair(f.argument(2, "padding", 0))
+    dilation = _pair(f.argument(3, "dilation", 1))
+    rows, columns = gradient.shape[-2:]
     margins = (padding[1], padding[1] + stride[1], padding[0], padding[0] + stride[0])
     margins = margins if any(padding) or f.argument(4, "ceil_mode") else (0, 0, 0, 0)
     padded = pad(z, margins, value=-torch.inf) if any(margins) else z
@@ -95,10 +97,10 @@ def _max_pooling(f: Call, z: Tensor, gradient: Tensor, width: Width) -> Tensor:
     offsets = list(product(*map(range, kernel)))
     largest = reduce(torch.maximum, (at(padded, *offset) for offset in offsets))
     shares = {offset: _nearness(at(padded, *offset) - largest, width) for offset in offsets}
-    scaled, spread = gradient / sum(shares.values()), torch.zeros_like(padded)
+    scaled, at_inputs = gradient / sum(shares.values()), torch.zeros_like(padded)
     for offset, share in shares.items():
-        at(spread, *offset).addcmul_(share, scaled)
-    return pad(spread, [-margin for margin in margins])
+        at(at_inputs, *offset).addcmul_(share, scaled)
+    return pad(at_inputs, [-margin for margin in margins])
 
 
 def _window(f: Call) -> tuple[tuple[int, int], tuple[int, int]]:

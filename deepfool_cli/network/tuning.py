@@ -2,8 +2,7 @@
 
 import copy
 import logging
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +11,7 @@ from ..errors import reason
 from ..machine import memory
 from ..models.logits import Logits
 from .folding import fold_batch_norms, is_plain, replace_layers
-from .layers import Convolution, Linear, PackedConvolution, has_onednn
+from .layers import Convolution, Linear, PackedConvolution
 from .precision import agree, error
 
 log = logging.getLogger(__name__)
@@ -21,22 +20,10 @@ MIN_GRADIENT_COSINE = 0.98
 PACKING_MEMORY_SHARE = 1 / 20  # packing keeps up to five more copies of the weights, so large models go without
 
 
-class Plan(NamedTuple):
-    folded: bool
-    convolution: type[Convolution] | None  # None keeps torch's own layers
-    gradient_dtype: torch.dtype = torch.float32
-
-    def __str__(self) -> str:
-        layout = {Convolution: "channels-last", PackedConvolution: "packed", None: "plain layers"}[self.convolution]
-        parts = ["folded" if self.folded else "not folded", layout]
-        return f"{', '.join(parts)}, {str(self.gradient_dtype).removeprefix('torch.')} gradients"
-
-
-@dataclass(frozen=True)
-class Tuning:
+class Tuning(NamedTuple):
     module: Logits
     logit_error: float = 0.0  # against the original: see `precision.error`
-    plan: Plan | None = None  # None for the original itself
+    description: str = "untuned"
 
 
 class Answer(NamedTuple):
@@ -53,15 +40,19 @@ class Answer(NamedTuple):
 def tune(original: Logits, image: Tensor, half: bool) -> Tuning:
     """The fastest copy that agrees with `original` on `image`, or else `original` itself."""
     expected = _answer(original, image)
-    for plan in _plans(original, half):
+    for gradient_dtype in [torch.bfloat16] * half + [torch.float32, None]:
+        description = f"tuned, with {gradient_dtype} gradients".replace("torch.", "") if gradient_dtype else "copied"
         try:
-            module = _tuned_copy(original, plan, image)
+            module = light_copy(original)
+            if gradient_dtype:
+                fold_batch_norms(module, image)
+                _replace_frozen_layers(module, gradient_dtype)
             answer = _answer(module, image)
             if answer.matches(expected):
-                return Tuning(module, error(answer.logits, expected.logits), plan)
-            log.debug("not %s: it disagrees", plan)
+                return Tuning(module, error(answer.logits, expected.logits), description)
+            log.debug("not %s: it disagrees", description)
         except Exception as failure:  # copying runs the user's code, which can raise anything
-            log.debug("not %s: %s", plan, reason(failure))
+            log.debug("not %s: %s", description, reason(failure))
     return Tuning(original)
 
 
@@ -72,18 +63,6 @@ def light_copy(module: Logits) -> Logits:
     return copy.deepcopy(module, shared)
 
 
-def _plans(original: Logits, half: bool) -> list[Plan]:
-    """Fastest first."""
-    convolution: type[Convolution] | None = Convolution
-    if original.mean.is_cpu and not has_onednn():
-        convolution = None  # without oneDNN, channels-last is the slower layout
-    elif original.mean.is_cpu and sum(w.nbytes for w in original.parameters()) < PACKING_MEMORY_SHARE * memory():
-        convolution = PackedConvolution
-    dtypes = [torch.bfloat16, torch.float32] if half and convolution else [torch.float32]
-    best = [Plan(True, convolution, dtype) for dtype in dtypes]
-    return list(dict.fromkeys([*best, Plan(False, convolution, dtypes[0]), Plan(True, None), Plan(False, None)]))
-
-
 def _answer(module: nn.Module, image: Tensor) -> Answer:
     image = image.clone().requires_grad_()
     with torch.enable_grad():
@@ -92,18 +71,17 @@ def _answer(module: nn.Module, image: Tensor) -> Answer:
     return Answer(logits.detach(), torch.autograd.grad(gap, image)[0])
 
 
-def _tuned_copy(original: Logits, plan: Plan, image: Tensor) -> Logits:
-    tuned = light_copy(original)
-    if plan.folded:
-        fold_batch_norms(tuned, image)
+def _replace_frozen_layers(model: Logits, gradient_dtype: torch.dtype) -> None:
+    if model.mean.is_cpu and not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return  # without oneDNN, channels-last is the slower layout
+    packs = model.mean.is_cpu and sum(weight.nbytes for weight in model.parameters()) < PACKING_MEMORY_SHARE * memory()
     new: dict[nn.Module, nn.Module] = {}
-    for layer in tuned.modules() if plan.convolution else ():
-        if isinstance(layer, nn.Conv2d) and is_plain(layer, nn.Conv2d) and plan.convolution:
-            if layer.padding_mode == "zeros" and isinstance(layer.padding, tuple):
-                new[layer] = plan.convolution(layer, plan.gradient_dtype)
-        elif isinstance(layer, nn.Linear) and is_plain(layer, nn.Linear):
-            new[layer] = Linear(layer, plan.gradient_dtype)
-        elif plan.folded and getattr(layer, "inplace", False):
-            layer.inplace = False  # type: ignore[assignment]  # smoothing needs the input, and would copy it
-    replace_layers(tuned, new)
-    return tuned
+    layer: Any
+    for layer in model.modules():
+        if is_plain(layer, nn.Conv2d) and layer.padding_mode == "zeros" and isinstance(layer.padding, tuple):
+            new[layer] = (PackedConvolution if packs else Convolution)(layer, gradient_dtype)
+        elif is_plain(layer, nn.Linear) and gradient_dtype != torch.float32:
+            new[layer] = Linear(layer, gradient_dtype)
+        elif getattr(layer, "inplace", False):
+            layer.inplace = False  # smoothing needs the input, and would copy it
+    replace_layers(model, new)

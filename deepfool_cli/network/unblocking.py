@@ -123,7 +123,8 @@ class Unblocking(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs, (name, in_place) = kwargs or {}, _described(func)
+        kwargs = kwargs or {}
+        name, in_place = _described(func)
         if torch.is_inference_mode_enabled():
             self.was_needed = True
             with torch.inference_mode(False):

@@ -27,26 +27,26 @@ def charts(runs: dict[int, StoredRun], share_name: str) -> tuple[Chart, Chart]:
     marked = [radius for run in runs.values() for radius in run.settings.radii]
     # The farthest few would squeeze the rest into a corner.
     farthest = [values[int(0.95 * len(values))] for values in fooled.values() if values]
-    reach = 1.05 * (max([*farthest, *marked], default=1) or 1)
+    x_end = 1.05 * (max([*farthest, *marked], default=1) or 1)
     unit, suffix = (255, ", in 255ths") if norm == "inf" else (1, "")
-    x_ticks = _ticks(reach * unit)
+    x_ticks = _ticks(x_end * unit)
 
     def curve(run: StoredRun) -> str:
         limits = sorted(evidence.robust_below(run, row) for row in run.rows)
-        radii = (reach * step / POINTS for step in range(POINTS + 1))
-        return _steps([(r / reach, 1 - bisect_right(limits, r * (1 + evidence.ROUNDING)) / len(limits)) for r in radii])
+        radii = (x_end * step / POINTS for step in range(POINTS + 1))
+        return _steps([(r / x_end, 1 - bisect_right(limits, r * (1 + evidence.ROUNDING)) / len(limits)) for r in radii])
 
     def measured(run: StoredRun) -> str:
         """A search at given radii knows nothing of those in between. Each dot is a line of no length."""
         right = fmean(row.status in evidence.ATTACKED for row in run.rows)
         shares = {0: right} | {radius: fmean(evidence.are_robust(run, radius)) for radius in run.settings.radii}
-        return "".join(_steps([(radius / reach, share)] * 2) for radius, share in shares.items())
+        return "".join(_steps([(radius / x_end, share)] * 2) for radius, share in shares.items())
 
     sound = {number: run for number, run in runs.items() if not evidence.objections(run)}
     curves = {number: curve(run) for number, run in sound.items() if not run.settings.radii}
     points = {number: measured(run) for number, run in sound.items() if run.settings.radii}
 
-    counts = {number: _histogram(values, reach) for number, values in fooled.items()}
+    counts = {number: _histogram(values, x_end) for number, values in fooled.items()}
     tallest = 1.05 * max([4, *map(max, counts.values())])
     bars = {
         number: _steps([*((index / BINS, count / tallest) for index, count in enumerate(bins)), (1, 0)])
@@ -73,15 +73,15 @@ def charts(runs: dict[int, StoredRun], share_name: str) -> tuple[Chart, Chart]:
     )
 
 
-def _histogram(values: list[float], reach: float) -> list[int]:
-    below = [bisect_right(values, reach * index / BINS) for index in range(BINS + 1)]
+def _histogram(values: list[float], x_end: float) -> list[int]:
+    below = [bisect_right(values, x_end * index / BINS) for index in range(BINS + 1)]
     return [below[index + 1] - below[index] for index in range(BINS)]
 
 
-def _ticks(reach: float) -> list[tuple[float, str]]:
-    power = 10 ** math.floor(math.log10(reach / MOST_TICKS))
-    step = next(power * factor for factor in (1, 2, 5, 10) if reach / (power * factor) <= MOST_TICKS)
-    return [(100 * index * step / reach, f"{index * step:g}") for index in range(int(reach / step) + 1)]
+def _ticks(end: float) -> list[tuple[float, str]]:
+    power = 10 ** math.floor(math.log10(end / MOST_TICKS))
+    step = next(power * factor for factor in (1, 2, 5, 10) if end / (power * factor) <= MOST_TICKS)
+    return [(100 * index * step / end, f"{index * step:g}") for index in range(int(end / step) + 1)]
 
 
 def _steps(points: list[tuple[float, float]]) -> str:

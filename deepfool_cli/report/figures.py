@@ -4,17 +4,17 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import fmean, median
+from statistics import NormalDist, fmean, median
 from typing import Any
 
 from ..results.rows import STATUSES, Row
 from ..results.stored_run import StoredRun
 from ..settings import Radius
 from . import evidence
-from .statistics import CONFIDENCE, interval, paired_p_value
 
 DEFAULT_RADII = {"2": (0.1, 0.25, 0.5, 1.0), "inf": (1 / 255, 2 / 255, 4 / 255, 8 / 255)}
 LISTED = 5
+CONFIDENCE = 0.95
 
 
 @dataclass
@@ -68,12 +68,14 @@ class Figures:
         self.clean_interval = interval(sum(are_right), len(are_right)) if are_right else None
         self.robust_accuracy = [_robust_accuracy(run, radius, self.objections) for radius in radii]
 
-        attacked, sized = [row for row in rows if row.status in evidence.ATTACKED], _with_least_sizes(run, rows)
+        attacked = [row for row in rows if row.status in evidence.ATTACKED]
+        sized = _with_least_sizes(run, rows)
         self.median_distance = None if self.objections else _median(evidence.distance(run, row) for row in sized)
         self.l2, self.linf = Sizes(sized, "l2"), Sizes(sized, "linf")
         self.l2_model, self.linf_model = Sizes(sized, "l2_model"), Sizes(sized, "linf_model")
         self.rho_adv = Sizes(sized, "rho").mean
-        self.iterations, self.gradients = Sizes(attacked, "iterations"), Sizes(attacked, "gradients")
+        self.iterations = Sizes(attacked, "iterations")
+        self.gradients = Sizes(attacked, "gradients")
 
         self.classes = _classes(run, self.robust_accuracy)
         self.weakest_classes = [
@@ -94,7 +96,8 @@ class Comparison:
         self.stand_only_in, self.stand_in_both = (fates[True, False], fates[False, True]), fates[True, True]
         self.p_value = paired_p_value(*self.stand_only_in)
         self.beyond_chance = self.p_value < 1 - CONFIDENCE
-        self.alike, self.same_model = not evidence.unlike(first, second), evidence.same_model(first, second)
+        self.alike = not evidence.unlike(first, second)
+        self.same_model = evidence.same_model(first, second)
 
 
 def comparisons(first: StoredRun, second: StoredRun, radii: Sequence[float]) -> list[Comparison]:
@@ -157,3 +160,21 @@ def _commonest_flips(attacked: list[Row]) -> list[dict[str, Any]]:
     columns = ("clean_class", "clean_name", "adv_class", "adv_name")
     flips = Counter(tuple(getattr(row, column) for column in columns) for row in attacked if row.status == "fooled")
     return [dict(zip(columns, flip, strict=True), images=n) for flip, n in flips.most_common(LISTED) if n > 1]
+
+
+def interval(count: int, total: int) -> tuple[float, float]:
+    """Wilson's score interval for the share count / total."""
+    z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+    centre = count + z * z / 2
+    half = z * math.sqrt(count * (total - count) / total + z * z / 4)
+    return max(0, (centre - half) / (total + z * z)), min(1, (centre + half) / (total + z * z))
+
+
+def paired_p_value(only_first: int, only_second: int) -> float:
+    """McNemar's exact test, two-sided, from the images that stand in one run and fall in the other."""
+    n = only_first + only_second
+
+    def log_probability(k: int) -> float:
+        return math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1) - n * math.log(2)
+
+    return min(1, 2 * math.fsum(math.exp(log_probability(k)) for k in range(min(only_first, only_second) + 1)))

@@ -41,10 +41,8 @@ def gallery(runs: Sequence[StoredRun]) -> dict[str, Any]:
     roots = [os.path.join(common_folder(run), "") for run in runs]
     vouching = [not objections(run) for run in runs]
     for image in sorted(_by_interest(runs), key=lambda image: not _has_files(runs, image)):
-        cells = [
-            printable(titles[image]),
-            [_cells(run, image, roots[n], vouching[n], titles[image]) for n, run in enumerate(runs)],
-        ]
+        in_runs = [_cells(run, image, roots[n], vouching[n], titles[image]) for n, run in enumerate(runs)]
+        cells = [printable(titles[image]), in_runs]
         # Markup characters take six bytes each in the page.
         room -= len(jinja2.utils.htmlsafe_json_dumps(cells, json.dumps, separators=(",", ":")))
         if room < PAGE_BYTES - ROW_BYTES:
@@ -78,19 +76,13 @@ def _cells(run: StoredRun, image: int, root: str, vouches: bool, title: str) -> 
     """In the order that gallery.js unpacks them. A path that the title already gives is left empty."""
     row = run.rows[image]
     path = row.input.removeprefix(root)
+    radii = run.settings.radii if row.status in ATTACKED else ()
     return [
         *("" if path == title else printable(path), row.status, row.message or "", row.iterations),
         *(row.label, row.clean_class, row.adv_class, row.clean_prob, row.adv_prob),
         distance(run, row) if row.status == "fooled" else None,
-        [
-            f"{_fate(run, row, radius, vouches)} at {radius_name(run.settings.norm, radius)}"
-            for radius in _radii(run, row)
-        ],
+        [f"{_fate(run, row, radius, vouches)} at {radius_name(run.settings.norm, radius)}" for radius in radii],
     ]
-
-
-def _radii(run: StoredRun, row: Row) -> tuple[float, ...]:
-    return run.settings.radii if row.status in ATTACKED else ()
 
 
 def _fate(run: StoredRun, row: Row, radius: float, vouches: bool) -> str:

@@ -72,9 +72,9 @@ def _output(run: StoredRun, row: Row, preprocessing: Preprocessing) -> NDArray[A
         return np.load(io.BytesIO(data)) * 255 if (data := run.files[row.input]) else None
     with suppress(OSError, ValueError, EOFError):
         if path := row.output and inside(run.folder, row.output):
-            pixels = (
-                read(file_bytes(path), preprocessing.channels).pixels if run.settings.on_grid else np.load(path) * 255
-            )
+            if not run.settings.on_grid:
+                return np.load(path) * 255
+            pixels = read(file_bytes(path), preprocessing.channels).pixels
             return preprocessing.view(pixels) if run.settings.size == "original" else pixels
     return None
 

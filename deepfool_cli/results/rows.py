@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, get_args
 
-from ..errors import UsageError, reason, some_of
+from ..errors import UsageError, failing_as, some_of
 
 RESULTS = "results.csv"
 
@@ -108,14 +108,11 @@ def _value(column: str, cell: str) -> Any:
 
 
 def read_rows(path: str) -> list[Row]:
-    try:
-        with open(path, encoding="utf-8-sig", newline="") as file:
-            records = csv.DictReader(file)
-            if missing := [column for column in FIRST_COLUMNS if column not in (records.fieldnames or ())]:
-                raise ValueError(f"expected a comma-separated header with {some_of(missing)}")
-            return [_checked(record, records.line_num) for record in records if any(record.values())]
-    except (OSError, ValueError, csv.Error) as error:
-        raise UsageError(f"cannot read {path}: {reason(error)}") from error
+    with failing_as(UsageError, f"cannot read {path}"), open(path, encoding="utf-8-sig", newline="") as file:
+        records = csv.DictReader(file)
+        if missing := [column for column in FIRST_COLUMNS if column not in (records.fieldnames or ())]:
+            raise ValueError(f"expected a comma-separated header with {some_of(missing)}")
+        return [_checked(record, records.line_num) for record in records if any(record.values())]
 
 
 def _checked(record: dict[str, str], line: int) -> Row:

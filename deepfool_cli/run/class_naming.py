@@ -5,8 +5,7 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 
-from ..data.dataset import Label
-from ..data.inputs import Input
+from ..data.inputs import Input, Label
 from ..data.listing import Listing
 from ..errors import UsageError, some_of
 from ..models.classifier import Classifier

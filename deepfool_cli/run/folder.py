@@ -12,7 +12,7 @@ from ..data.find import Finder
 from ..data.inputs import Input
 from ..data.listing import Listing
 from ..disk import resolved, write_whole
-from ..errors import ImageError, UsageError, WriteError, reason
+from ..errors import ImageError, UsageError, WriteError, failing_as, reason
 from ..machine import Shard
 from ..results.manifest import MANIFEST, Manifest, ModelIdentity, is_run_folder
 from ..results.rows import RESULTS, Row, csv_header, read_rows
@@ -41,7 +41,7 @@ class OutputFolder:
         if os.path.lexists(self.path) and not os.path.isdir(self.path):
             raise UsageError(f"{self.path} is a file, but the output must be a folder")
         self._is_new, self._joined = not os.path.exists(self._real), False
-        with self._reporting_failure():
+        with failing_as(WriteError, f"cannot write to {self.path}", OSError):
             os.makedirs(self._real, exist_ok=True)
             self._locks = Locks(self.path, self._real, self._shard)
         try:
@@ -239,12 +239,5 @@ class OutputFolder:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        with self._reporting_failure(), self._locks.writing():
+        with failing_as(WriteError, f"cannot write to {self.path}", OSError), self._locks.writing():
             yield
-
-    @contextmanager
-    def _reporting_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise WriteError(f"cannot write to {self.path}: {reason(error)}") from error

@@ -95,7 +95,8 @@ class Inbox:
             self._changed.notify_all()
 
     def _put(self, ticket: int, task: Task) -> bool:
-        pile, is_oversized = self._waiting[ticket % len(self._waiting)], task.pixels > self._memory_share
+        pile = self._waiting[ticket % len(self._waiting)]
+        is_oversized = task.pixels > self._memory_share
 
         def has_room() -> bool:
             is_full = len(pile) >= self._batch_size or pile.pixels >= self._most_pixels

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ..data.dataset import Label
+from ..data.inputs import Label
 from ..disk import Stamp, file_stamp
 from ..results.rows import COLUMNS, Row, csv_line, parse_line
 from .locks import STATE_PREFIX

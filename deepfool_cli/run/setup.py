@@ -10,9 +10,8 @@ import torch
 import torchvision
 
 from .. import __version__, machine
-from ..data.dataset import Label
 from ..data.decode import Content, pixel_count, read
-from ..data.inputs import Input, sha256_of
+from ..data.inputs import Input, Label, sha256_of
 from ..data.listing import Listing
 from ..disk import file_stamp
 from ..engine.outcome import Outcome

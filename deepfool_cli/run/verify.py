@@ -18,7 +18,7 @@ from ..data.decode import open_image, read, to_pillow
 from ..data.find import Finder
 from ..data.preprocessing import Preprocessing
 from ..disk import inside
-from ..errors import ImageError, UsageError, reason
+from ..errors import ImageError, UsageError, failing_as
 from ..models.card import card_for, model_options, runs_code
 from ..models.classifier import Classifier
 from ..models.load import load
@@ -77,14 +77,10 @@ class Verifier:
         found = {"l2": _norm(image, source, "2"), "distance": self._distance(picture, source, image)}
         for column, size in found.items():
             recorded = getattr(row, column)
-            if (
-                size is not None
-                and recorded is not None
-                and not math.isclose(size, recorded, rel_tol=1e-3, abs_tol=1e-5)
-            ):
-                raise ImageError(
-                    f"its {column} from its source is {size:.4g}, not {recorded:.4g}, so one of the two has changed"
-                )
+            if size is None or recorded is None or math.isclose(size, recorded, rel_tol=1e-3, abs_tol=1e-5):
+                continue
+            sizes = f"{size:.4g}, not {recorded:.4g}"
+            raise ImageError(f"its {column} from its source is {sizes}, so one of the two has changed")
 
     def transfers(self, row: Row) -> bool:
         """Whether the file changes this model's own answer on the source."""
@@ -109,14 +105,12 @@ class Verifier:
         if not os.path.isfile(path):
             raise ImageError("it is missing")
         preprocessing = self._run_preprocessing
-        try:
+        with failing_as(ImageError, "it is damaged"):
             if self.run.settings.format == "npy":
                 image: Loaded = torch.from_numpy(np.load(path)).permute(2, 0, 1).float()
             else:
                 with open_image(path) as file:
                     image = file.convert("L" if preprocessing.channels == 1 else "RGB")
-        except Exception as error:  # decoders report damaged data with a dozen exception types
-            raise ImageError(f"it is damaged: {reason(error)}") from error
         shape = (preprocessing.channels, *preprocessing.crop)
         if not self._is_whole_picture(image) and tuple(transforms.get_dimensions(image)) != shape:
             raise ImageError("it does not have the shape of the model's input")
@@ -141,7 +135,9 @@ class Verifier:
 
     def _distance(self, picture: Loaded, source: Loaded, output: Loaded) -> float | None:
         """On whichever of the file and the model's input has fewer pixels."""
-        size, steps, norm = transforms.get_dimensions(picture)[1:], self._run_preprocessing, self.run.settings.norm
+        size = transforms.get_dimensions(picture)[1:]
+        steps = self._run_preprocessing
+        norm = self.run.settings.norm
         is_small = math.prod(size) < math.prod(steps.crop)
         enlargement = math.prod(steps.resized(*size)) / math.prod(size) if is_small else 1
         if self._is_whole_picture(output):

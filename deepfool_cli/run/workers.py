@@ -59,9 +59,11 @@ class Workers:
         self.classifier, self.settings = classifier, settings
         self._target = None if settings.target is None else classifier.classes.find(settings.target)
         self._float32 = partial(true_float32, device, classifier.module)
-        self._cores, images = min(torch.get_num_threads(), machine.cores()), image_count or sys.maxsize
+        self._cores = min(torch.get_num_threads(), machine.cores())
+        images = image_count or sys.maxsize
         with self._float32():
             try:
+                audit.refuse_randomness(classifier, device)
                 network = Network(classifier, device, settings.method == "paper", tuned, settings.evaluates)
             except RuntimeError as error:
                 hint = "" if device.type == "cpu" else "; try --device cpu"

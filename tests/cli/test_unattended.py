@@ -32,12 +32,12 @@ def many(tmp_path_factory):
 
 @pytest.mark.parametrize("seed", range(50 if os.environ.get("DEEPFOOL_TEST_ALL") else 4))
 def test_a_killed_run_resumes_whole(seed, many, card, out):
-    chance = random.Random(seed)
-    options = ("-o", out, "-m", card, "--batch-size", chance.choice([1, 8, 64]), "--print", "jsonl")
+    rng = random.Random(seed)
+    options = ("-o", out, "-m", card, "--batch-size", rng.choice([1, 8, 64]), "--print", "jsonl")
     command = ("attack", many, *options)
     with start(*command, "--files-from", "-") as run:  # the open list keeps it from ending before the kill
-        printed = [run.stdout.readline() for _ in range(0 if seed % 5 == 0 else chance.randrange(1, 80))]
-        time.sleep(chance.uniform(0, 0.01 if printed else 2))
+        printed = [run.stdout.readline() for _ in range(0 if seed % 5 == 0 else rng.randrange(1, 80))]
+        time.sleep(rng.uniform(0, 0.01 if printed else 2))
         run.kill()
         assert run.wait() == -signal.SIGKILL
     assert not printed or "unfinished" in deepfool("report", out).stdout

@@ -173,7 +173,7 @@ def write_card(folder, text):
         ("architecture = resnet18", "not valid TOML"),
         ('architecture = "support:tiny"', "input size"),
         ('architecture = "support:tiny"\nresize = 40', "fails on an input of 1 x 3 x 40 x 40"),
-        ('architecture = "support:absent"\nresize = 16', "AttributeError"),
+        ('architecture = "support:absent"\nresize = 16', "has no attribute 'absent'"),
         ('architecture = "torchvision.models:squeezenet1_1"\nresize = 64', "random weights"),
     ],
 )

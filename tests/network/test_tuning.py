@@ -26,12 +26,12 @@ EVERY_ARCHITECTURE = torchvision.models.list_models(module=torchvision.models)
 @pytest.mark.parametrize("seed", range(40))
 @pytest.mark.parametrize("kind", [Convolution, PackedConvolution])
 def test_a_tuned_convolution_matches_torch_both_ways(kind, seed):
-    chance = random.Random(seed)
-    groups = chance.choice([1, 1, 3])
-    kernel, padding = [chance.randint(1, 5) for _ in "hw"], [chance.randint(0, 3) for _ in "hw"]
-    stride, dilation = chance.choice([1, 1, 2, 4, (1, 2)]), chance.choice([1, 1, 2])
-    plain = seeded(nn.Conv2d(chance.choice([3, 6]), 9, kernel, stride, padding, dilation, groups), seed)
-    x = torch.randn(2, plain.in_channels, chance.randint(10, 20), chance.randint(10, 20), requires_grad=True)
+    rng = random.Random(seed)
+    groups = rng.choice([1, 1, 3])
+    kernel, padding = [rng.randint(1, 5) for _ in "hw"], [rng.randint(0, 3) for _ in "hw"]
+    stride, dilation = rng.choice([1, 1, 2, 4, (1, 2)]), rng.choice([1, 1, 2])
+    plain = seeded(nn.Conv2d(rng.choice([3, 6]), 9, kernel, stride, padding, dilation, groups), seed)
+    x = torch.randn(2, plain.in_channels, rng.randint(10, 20), rng.randint(10, 20), requires_grad=True)
     expected, found = plain(x), kind(plain.requires_grad_(False), torch.float32)(x)
     direction = torch.randn_like(expected)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
@@ -57,7 +57,7 @@ def test_half_precision_gradients_leave_the_verdicts_exact(monkeypatch, caplog):
     monkeypatch.setattr(tuner, "memory", lambda: 0)
     with caplog.at_level("DEBUG", "deepfool_cli"):
         half = attack(model, batch(21))
-    assert "on cpu: folded, channels-last, bfloat16 gradients" in caplog.text
+    assert "on cpu: tuned, with bfloat16 gradients" in caplog.text
     assert model(half.images / 255).argmax(1).tolist() == half.adv_class.tolist()
     assert half.success.all() and (half.l2 / exact.l2).median().item() == pytest.approx(1, rel=0.03)
 
@@ -83,7 +83,7 @@ class ReadsBothSidesOfTheNorm(nn.Module):
 
 def test_a_norm_is_not_folded_into_an_output_that_others_read():
     tuning = tune(Logits(seeded(ReadsBothSidesOfTheNorm()), SMALL), made_up_image(SMALL), half=False)
-    assert tuning.plan.folded and tuning.logit_error < 1e-5
+    assert tuning.description.startswith("tuned") and tuning.logit_error < 1e-5
 
 
 class ReadsItsLayersWeights(nn.Module):
@@ -97,12 +97,13 @@ class ReadsItsLayersWeights(nn.Module):
 
 def test_a_copy_that_disagrees_is_not_used():
     tuning = tune(Logits(seeded(ReadsItsLayersWeights()), SMALL), made_up_image(SMALL), half=False)
-    assert not tuning.plan.folded and tuning.logit_error < 1e-5
+    assert tuning.description == "copied" and tuning.logit_error < 1e-5
 
 
 def test_without_onednn_a_model_is_folded_but_keeps_torchs_layers(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: False)
-    assert tune(Logits(rough(), SMALL), made_up_image(SMALL), half=True).plan == (True, None, torch.float32)
+    kinds = set(map(type, tune(Logits(rough(), SMALL), made_up_image(SMALL), half=False).module.modules()))
+    assert nn.Conv2d in kinds and nn.BatchNorm2d not in kinds
 
 
 class KeepsState(nn.Module):

@@ -6,7 +6,7 @@ import pytest
 import scipy.stats
 from support import deepfool, environment, process
 
-from deepfool_cli.report.statistics import interval, paired_p_value
+from deepfool_cli.report.figures import interval, paired_p_value
 from deepfool_cli.report.words import percent
 
 # Written out in full, so that this is also the test that format version 1 still opens.

@@ -159,7 +159,8 @@ class AtRadius(Stage[Search]):
         """For the images whose descent is over. A probe is a descent of no steps, and step -1 goes to the start."""
         if not (over := state.descent.steps >= state.descent.length).any():
             return state
-        probes, (rival, is_worth_it) = over & _needs_probes(state), _next_rival(state, _shortfalls(batch, state))
+        probes = over & _needs_probes(state)
+        rival, is_worth_it = _next_rival(state, _shortfalls(batch, state))
         refines = over & ~probes & ~is_worth_it
         length = (GROWTH * pick(state.spent, rival)).clamp(LEAST_STEPS, MOST_STEPS) * ~probes
         length = torch.where(refines, length.minimum(self.settings.refine - state.refined), length)
@@ -187,8 +188,11 @@ def _needs_probes(state: Search) -> Tensor:
 
 def _shortfalls(batch: Batch, state: Search) -> Tensor:
     """A class that has had no descent is expected to gain as the others did, in proportion to its swing."""
-    clean_gaps, scouted, least = _gaps(batch, batch.clean.logits), state.visits > 0, batch.clean.tolerance[:, None] / 4
-    gains, swings = (clean_gaps - state.least_gaps).nan_to_num(0), state.swings.sqrt() + least
+    clean_gaps = _gaps(batch, batch.clean.logits)
+    scouted = state.visits > 0
+    least = batch.clean.tolerance[:, None] / 4
+    gains = (clean_gaps - state.least_gaps).nan_to_num(0)
+    swings = state.swings.sqrt() + least
     expected = swings * (gains * scouted).sum(1, keepdim=True) / (swings * scouted).sum(1, keepdim=True)
     gains = torch.where(scouted, gains, gains.fmax(expected)).maximum(least)
     return (clean_gaps / gains - 1).nan_to_num(0).clamp(0, 1e30).masked_fill(clean_gaps.isinf(), torch.inf)

@@ -11,6 +11,7 @@ from ..norms import Norm
 from ..records import per_image, pick, where_true
 from .gradient import gap_gradient
 
+MOST_CLOSE_RIVALS = 3  # where more are about as near, it matters little which is taken
 MOST_FLAT_RIVALS = 20  # after so many with no gradient, the model is taken to have none
 
 
@@ -25,7 +26,9 @@ def nearest_boundary(batch: Batch, probe: Probe, norm: Norm, slack: Tensor, widt
     the estimate is within `slack` times the first."""
     gaps, slopes = batch.verdict.gaps.abs() + batch.clean.tolerance[:, None], batch.survey.slopes
     estimates, order = (gaps / slopes).sort(dim=1, stable=True)
-    worth_a_gradient = (estimates < slack[:, None] * estimates[:, :1]) | slack[:, None].isinf()
+    is_close = estimates < slack[:, None] * estimates[:, :1]
+    is_close[:, MOST_CLOSE_RIVALS:] = False
+    worth_a_gradient = is_close | slack[:, None].isinf()
 
     rival, w = order[:, 0].clone(), torch.full_like(batch.clean.x, torch.nan)
     nearest = torch.full_like(slack, torch.inf)
@@ -49,5 +52,6 @@ def nearest_boundary(batch: Batch, probe: Probe, norm: Norm, slack: Tensor, widt
         distance = gaps[rows, column] / slopes[rows, column]
         nearer = distance < nearest[rows]
         w[rows] = torch.where(per_image(nearer), gradient, w[rows])
-        nearest[rows], rival[rows] = distance.where(nearer, nearest[rows]), column.where(nearer, rival[rows])
+        nearest[rows] = distance.where(nearer, nearest[rows])
+        rival[rows] = column.where(nearer, rival[rows])
     return Boundary(rival, w, slopes)

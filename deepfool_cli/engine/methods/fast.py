@@ -46,7 +46,8 @@ def stages(settings: Settings) -> list[Stage[Any]]:
     def settling(batch: Batch) -> Effort:
         # Gradients at the clean image say least about a boundary that is far from it, so there the descent
         # cools slowly, and close rivals get one too.
-        far, gradients = is_far(batch.best.point.r), SETTLING_GRADIENTS * (batch.best.found & batch.survey.hard)
+        far = is_far(batch.best.point.r)
+        gradients = SETTLING_GRADIENTS * (batch.best.found & batch.survey.hard)
         return Effort(gradients, cooling_rate=torch.where(far, 0.4, 1.0), rival_range=torch.where(far, 1.2, 0.0))
 
     return [

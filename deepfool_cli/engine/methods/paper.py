@@ -35,14 +35,16 @@ class Paper(Stage[Record]):
         return batch.verdict.fooled | (batch.cost.iterations >= self.settings.max_iter)
 
     def step(self, batch: Batch, state: Record, probe: Probe) -> tuple[Step, Record]:
-        nearest, w = torch.full_like(batch.point.cap, torch.inf), torch.zeros_like(batch.point.r)
+        nearest = torch.full_like(batch.point.cap, torch.inf)
+        w = torch.zeros_like(batch.point.r)
         slopes = []
         for k, f_k in zip(batch.rivals.classes.T, batch.verdict.gaps.T, strict=True):  # f'_k = f_k − f_c
             w_k = probe.gap_gradient(k, batch.verdict.leader)  # w'_k = ∇f_k − ∇f_c
             slopes.append(self.norm.dual(w_k).nan_to_num(0, 0))
             distance = f_k.abs() / slopes[-1]
             nearer = distance < nearest  # l = argmin |f'_k| / ‖w'_k‖
-            nearest, w = torch.where(nearer, distance, nearest), torch.where(per_image(nearer), w_k, w)
+            nearest = torch.where(nearer, distance, nearest)
+            w = torch.where(per_image(nearer), w_k, w)
         r_i = per_image(nearest + STEP_PADDING) * self.norm.direction(w)
         r = batch.point.r + (1 + self.settings.overshoot) * r_i
         return Step(r, self.norm.cap_of(r), replace(batch.survey, slopes=torch.stack(slopes, 1))), state

@@ -11,7 +11,7 @@ next plausible rival gets a descent. The judge keeps the smallest point that foo
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,11 +38,10 @@ RADIUS = 1.5  # the trust region, as a multiple of the best r
 CAP_RATE, CAP_ROOM = 0.2, 1.01
 
 
-class Effort(NamedTuple):
-    """For each image."""
-
+@dataclass(frozen=True)
+class Effort(Record):
     gradients: Tensor
-    cooling_rate: Tensor  # of the cooling
+    cooling_rate: Tensor
     rival_range: Tensor  # rivals are tried up to this many times the nearest one's estimated distance
 
 
@@ -78,8 +77,7 @@ class Refinement(Record):
     descent: Descent
     visits: Tensor  # [N, K]: the descents that each rival has had
     last_gradient: Tensor  # the image's count of gradients at which its budget is spent
-    cooling_rate: Tensor
-    rival_range: Tensor
+    effort: Effort
 
 
 class Refine(Stage[Refinement]):
@@ -90,11 +88,10 @@ class Refine(Stage[Refinement]):
         self._effort = effort
 
     def start(self, batch: Batch) -> Refinement:
-        gaps, (gradients, cooling_rate, rival_range) = batch.verdict.gaps, self._effort(batch)
+        gaps, effort = batch.verdict.gaps, self._effort(batch)
         descent = Descent.towards(gaps.argmin(1))
-        return Refinement(
-            descent, one_hot(descent.rival, gaps.shape[1]), batch.cost.gradients + gradients, cooling_rate, rival_range
-        )
+        visits = one_hot(descent.rival, gaps.shape[1])
+        return Refinement(descent, visits, batch.cost.gradients + effort.gradients, effort)
 
     def done(self, batch: Batch, state: Refinement) -> Tensor:
         if (spent := batch.cost.gradients >= state.last_gradient).all():
@@ -108,9 +105,8 @@ class Refine(Stage[Refinement]):
         descent = replace(descent, rival=torch.where(batch.verdict.fooled, gaps.argmin(1), descent.rival))
         descent = Descent.towards(self._rival_distances(batch, state).argmin(1)).where(over, descent)
         visits = state.visits + one_hot(descent.rival, gaps.shape[1]) * over[:, None]
-        temperature = descent.temperature.minimum(
-            (state.last_gradient - batch.cost.gradients - 1) * STALL_COOLING
-        )  # end cold
+        steps_left = state.last_gradient - batch.cost.gradients - 1
+        temperature = descent.temperature.minimum(steps_left * STALL_COOLING)  # so that it ends cold
         alpha = torch.where(over, 1, _at(temperature, *FORGET_RATE))
 
         tau = widths(batch.clean, probe, _at(temperature, *LOOK_AHEAD))
@@ -136,13 +132,13 @@ class Refine(Stage[Refinement]):
     def _review(self, batch: Batch, state: Refinement) -> tuple[Descent, Tensor]:
         """The descent, cooled by how its last step went, and whether it is over."""
         descent = state.descent
-        clean_gap, gap = pick(batch.rivals.clean_gaps, descent.rival), pick(batch.verdict.gaps, descent.rival)
+        clean_gap = pick(batch.rivals.clean_gaps, descent.rival)
+        gap = pick(batch.verdict.gaps, descent.rival)
         # The size that this direction would have on the boundary itself.
         size = self.space.progress(batch.point) * (clean_gap / (clean_gap - gap).clamp_min(1e-30)).clamp(0.5, 4)
-        progressing = size < descent.least_size * (1 - PROGRESS * state.cooling_rate)
-        temperature = descent.temperature - torch.where(progressing, COOLING, STALL_COOLING) * state.cooling_rate * (
-            descent.steps > 0
-        )
+        progressing = size < descent.least_size * (1 - PROGRESS * state.effort.cooling_rate)
+        cooling = torch.where(progressing, COOLING, STALL_COOLING) * state.effort.cooling_rate
+        temperature = descent.temperature - cooling * (descent.steps > 0)
         least = size.minimum(descent.least_size)
         hopeless = (descent.steps >= SETTLING_STEPS) & (least > HOPELESS * self.space.progress(batch.best.point))
         return replace(descent, temperature=temperature, least_size=least), hopeless | (temperature < 0)
@@ -150,7 +146,7 @@ class Refine(Stage[Refinement]):
     def _rival_distances(self, batch: Batch, state: Refinement) -> Tensor:
         """Each rival's estimated distance, or infinity where it is too far to be worth a descent."""
         distances = (batch.rivals.clean_gaps + batch.clean.tolerance[:, None]) / batch.survey.slopes
-        limit = distances.amin(1, keepdim=True) * state.rival_range[:, None]
+        limit = distances.amin(1, keepdim=True) * state.effort.rival_range[:, None]
         distances = distances * REVISIT**state.visits
         return distances.masked_fill(~(distances <= limit), torch.inf)
 

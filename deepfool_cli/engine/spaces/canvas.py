@@ -126,19 +126,17 @@ class Canvas:
         """What the model sees when torchvision resizes a tensor, which rounds differently from Pillow."""
 
         def resize(image: Tensor, height: int, width: int) -> Tensor:
-            mode = self.preprocessing.interpolation
-            return interpolate(image, (height, width), mode=mode, antialias=True)
+            return interpolate(image, (height, width), mode=self.preprocessing.interpolation, antialias=True)
 
-        down, across = (
-            (-window.start, window.stop - side) for window, side in zip(self.window, self.resized, strict=True)
-        )
+        (rows, columns), (height, width) = self.window, self.resized
+        down = (-rows.start, rows.stop - height)
+        across = (-columns.start, columns.stop - width)
         # torch resizes across and then down. Doing the first by strips needs no float copy of the file.
         narrow = torch.zeros(1, pixels.shape[2], len(pixels), self.preprocessing.crop[1], device="cpu")
         for top in range(self.rows.span.start, self.rows.span.stop, self.strip_height):
             strip = torch.from_numpy(pixels[top : top + self.strip_height]).permute(2, 0, 1)[None].float()
-            height = strip.shape[2]
-            narrow[:, :, top : top + height] = pad(resize(strip, height, self.resized[1]), across)
-        return pad(resize(narrow, self.resized[0], narrow.shape[3])[0], (0, 0, *down)).clamp(0, 255).round()
+            narrow[:, :, top : top + strip.shape[2]] = pad(resize(strip, strip.shape[2], width), across)
+        return pad(resize(narrow, height, narrow.shape[3])[0], (0, 0, *down)).clamp(0, 255).round()
 
     def _norms(self, pixels: Pixels, source: Pixels) -> tuple[float, float]:
         squares = largest = 0.0

@@ -116,7 +116,8 @@ class OwnPixels(Space):
         highest = 255 + lowest
         for row, canvas in _canvases(clean).items():
             source = canvas.source()
-            lowest[row], highest[row] = _packed(-source, clean.x[row]), _packed(255 - source, clean.x[row])
+            lowest[row] = _packed(-source, clean.x[row])
+            highest[row] = _packed(255 - source, clean.x[row])
         return lowest, highest
 
     def change(self, clean: Clean, point: Point) -> Tensor:

@@ -46,9 +46,7 @@ class StepSizer:
         What is clipped off is dropped, or it would take many steps to unwind.
         """
         bounds, kept = self._bounds(cap), self._r * per_image(keep)
-        if (
-            self.space.on_grid
-        ):  # equal gradients would all cross the threshold together, and change more values than needed
+        if self.space.on_grid:  # or equal gradients would all cross the threshold together
             heading = heading * (1 + DITHER * noise.uniform(heading.shape[1:], heading.device))
         if not self._carry:
             t = self._least(kept, heading, bounds, gain, self.space)

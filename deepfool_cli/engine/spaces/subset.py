@@ -59,8 +59,11 @@ class Carrier:
 
 def _diagonal(bands: Sequence[Band], device: torch.device) -> tuple[Tensor, Tensor]:
     """One band for the whole batch, with each image's along its diagonal."""
-    count, size, entries = len(bands), len(bands[0].columns), max(band.columns.shape[1] for band in bands)
-    columns, weights = np.zeros((count, size, entries), np.intp), np.zeros((count, size, entries), np.float32)
+    count = len(bands)
+    size = len(bands[0].columns)
+    entries = max(band.columns.shape[1] for band in bands)
+    columns = np.zeros((count, size, entries), np.intp)
+    weights = np.zeros((count, size, entries), np.float32)
     for row, band in enumerate(bands):
         columns[row, :, : band.columns.shape[1]], weights[row, :, : band.columns.shape[1]] = band
         columns[row] += row * size

@@ -5,21 +5,22 @@ SUITES ?= foolbox refine
 # OpenMP would otherwise spin on the cores that the other worker needs.
 PARALLEL_TESTS := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test quick lint models bench gpu figures
+.PHONY: demo quick test test-long lint models bench gpu figures
 
 demo: demo/photos
 	$(BIN)/deepfool attack demo/photos -o demo/out --overwrite -v
 	$(BIN)/deepfool verify demo/out
 	$(BIN)/deepfool report demo/out --html demo/report.html
 
-test: .venv/dev.installed
-	$(PARALLEL_TESTS) $(ARGS)
-
-# Under a minute: no outside data, and few real processes or real weights.
 quick: .venv/dev.installed
-	DEEPFOOL_TEST_DATA= $(PARALLEL_TESTS) -q tests/engine/test_closed_forms.py tests/engine/test_loop.py \
-		tests/engine/test_hard_models.py tests/datasets tests/images tests/run/test_labels.py \
-		tests/run/test_output_folder.py tests/test_api.py tests/test_machine.py $(ARGS)
+	$(PARALLEL_TESTS) -q -m "quick and not slow and not long" $(ARGS)
+
+test: .venv/dev.installed
+	$(PARALLEL_TESTS) -m "not long" $(ARGS)
+
+# The manual's examples, a model of each family, and the tests on outside data.
+test-long: .venv/dev.installed
+	$(PARALLEL_TESTS) -m long $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

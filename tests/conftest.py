@@ -9,6 +9,13 @@ from support import TINY_CARD, write_pictures
 torch.zeros((), requires_grad=True).backward()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "data" in item.fixturenames:
+            item.add_marker(pytest.mark.long)
+
+
 @pytest.fixture(scope="session")
 def data():
     if not os.environ.get("DEEPFOOL_TEST_DATA"):

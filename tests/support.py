@@ -29,6 +29,13 @@ std = [0.2, 0.25, 0.3]
 """
 
 
+def long(case):
+    """A test's parameter that is left to `make test-long`."""
+    import pytest  # not at the top, since the cards' processes import this file too
+
+    return pytest.param(case, marks=pytest.mark.long)
+
+
 def seeded(module, seed=0):
     generator = torch.Generator().manual_seed(seed)
     for weight in module.parameters():

@@ -12,6 +12,8 @@ from torch import nn
 
 import deepfool_cli
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("options", [{}, {"size": "model", "refine": 3}, {"format": "jpeg"}])
 def test_the_api_and_the_command_agree(options, attack, inputs, card, out):
@@ -154,6 +156,7 @@ assert torch.backends.cudnn.allow_tf32
 """
 
 
+@pytest.mark.slow
 def test_torchs_precision_still_follows_its_global_setting_and_a_model_may_use_cudnn_flags():
     subprocess.run([sys.executable, "-c", PRECISION], env=environment(), check=True)  # other tests leave traces
 

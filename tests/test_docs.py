@@ -1,7 +1,6 @@
 """The docs' examples, run as a reader would. `sh` and `python` blocks run; `console` blocks install or time."""
 
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import skimage.data
-from support import ROOT, batch, environment, rows, tiny
+from support import ROOT, batch, environment, long, rows, tiny
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -28,32 +27,23 @@ def workplace(tmp_path):
     return tmp_path
 
 
-@pytest.fixture(scope="module")
-def warm(tmp_path_factory):
-    """A folder for the PATH, whose `deepfool` and `warm` need not import torch again."""
-    folder = tmp_path_factory.mktemp("warm")
-    script, address = [sys.executable, str(ROOT / "tests/warm_start.py")], str(folder / "s")
-    for name, program in (("deepfool", "deepfool"), ("warm", "python")):
-        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.join([*script, "call", address, program])} "$@"\n')
-        (folder / name).chmod(0o755)
-    with subprocess.Popen([*script, "serve", address], env=environment(), stdout=subprocess.PIPE) as server:
-        assert server.stdout.readline()
-        yield folder
-        server.kill()
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_a_pages_examples_run_in_order(page, workplace, warm):
+@pytest.mark.parametrize(
+    "page",
+    [PAGES[0], *(long(page) for page in PAGES[1:] if blocks(page))],
+    ids=lambda page: page.name,
+)
+def test_a_pages_examples_run_in_order(page, workplace):
     script = ""
     for language, file_name, text in blocks(page):
-        variables = {"XDG_CACHE_HOME": str(Path.home() / ".cache")} | environment(HOME=str(workplace))
-        variables["PATH"] = f"{warm}:{variables['PATH']}"
+        variables = environment(
+            HOME=str(workplace), XDG_CACHE_HOME=environment().get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+        )
         if file_name:
             (workplace / file_name).write_text(text)
             continue
         if language == "python":
             script += text
-            command = [warm / "warm", script]
+            command = [sys.executable, "-c", script]
         elif language == "crontab":
             (workplace / "deepfool").mkdir()
             (workplace / "deepfool/.venv").symlink_to(sys.prefix)
@@ -72,6 +62,7 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.long
 def test_a_wheel_holds_everything_that_the_main_job_and_the_page_need(workplace):
     source = workplace / "source"
     shutil.copytree(ROOT / "deepfool_cli", source / "deepfool_cli")
@@ -97,6 +88,7 @@ def test_the_development_pages_method_fools_a_model(monkeypatch):
     assert result.gradients.tolist() == result.iterations.tolist()
 
 
+@pytest.mark.long
 def test_the_fine_tuning_example_runs(tmp_path):
     digits = batch(100, side=28)[:, 0].numpy()
     np.savez(tmp_path / "digits.npz", images=digits, labels=np.arange(100) % 10)

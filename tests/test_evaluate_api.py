@@ -10,6 +10,8 @@ from torchvision.transforms.functional import to_pil_image
 
 from deepfool_cli import attack, evaluate, load_model
 
+pytestmark = pytest.mark.quick
+
 AT = {"norm": "linf", "radius": 0.002}
 
 
@@ -66,6 +68,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_data_gives_the_same_answer(form, case):
     model, x, labels, expected = case

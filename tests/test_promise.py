@@ -12,7 +12,7 @@ import torchvision
 from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.torch import load_file
-from support import ROOT, deepfool, rows
+from support import ROOT, deepfool, long, rows
 from torchvision import transforms
 from torchvision.io import decode_image
 
@@ -45,7 +45,7 @@ def assert_promise(out, count, model, transform, tensor_route=True, source_view=
     return found
 
 
-@pytest.mark.parametrize("options", ["", "--norm inf --refine 3", "--target 417", "--format jpeg"])
+@pytest.mark.parametrize("options", ["", *map(long, ("--norm inf --refine 3", "--target 417", "--format jpeg"))])
 def test_freely_licensed_photos_hold_by_both_routes(options, out):
     """These ship inside scikit-image, so this runs in any clone."""
     names = ("chelsea.png", "coffee.png", "rocket.jpg", "astronaut.png", "motorcycle_left.png", "camera.png")

@@ -6,7 +6,10 @@ import re
 from collections import Counter
 from importlib.util import resolve_name
 
+import pytest
 from support import ROOT
+
+pytestmark = pytest.mark.quick
 
 LAYERS = "cli api evaluation run report engine network models data results machine noise settings disk errors"
 MODULES = {

@@ -10,6 +10,8 @@ from support import deepfool, exact_distances, files, greys, rows, srun
 import deepfool_cli
 from deepfool_cli import load_model
 
+pytestmark = pytest.mark.quick
+
 LINEAR = """
 from support import *
 
@@ -192,6 +194,7 @@ def test_a_baseline_with_a_norm_or_a_radius_that_the_run_lacks_fails_the_gate(tm
     assert "is in L∞, and no run is" in said and "was not measured at L2 0.1" in said
 
 
+@pytest.mark.slow
 def test_under_a_launcher_the_first_process_gates_and_shards_agree_with_one_run(tmp_path, out):
     grey_noise(tmp_path / "in", 20)
     common = (tmp_path / "in", "-m", linear_card(tmp_path), "--radius", "l2:0.05", "--json")
@@ -201,6 +204,7 @@ def test_under_a_launcher_the_first_process_gates_and_shards_agree_with_one_run(
     assert sharded["answer"] == evaluate(*common)["answer"]
 
 
+@pytest.mark.slow
 def test_the_first_process_fails_if_the_others_never_come(tmp_path, out):
     grey_noise(tmp_path / "in", 8)
     program = "from deepfool_cli import cli, evaluation; evaluation.WAIT_SECONDS = 0; cli.main()"

@@ -17,6 +17,7 @@ from support import (
     batch,
     deepfool,
     environment,
+    long,
     process,
     rows,
     start,
@@ -27,16 +28,16 @@ from support import (
 
 @pytest.fixture(scope="module")
 def many(tmp_path_factory):
-    return write_pictures(tmp_path_factory.mktemp("many"), [f"{n % 3}/{n:03}.png" for n in range(150)])
+    return write_pictures(tmp_path_factory.mktemp("many"), [f"{n % 3}/{n:03}.png" for n in range(60)])
 
 
-@pytest.mark.parametrize("seed", range(50 if os.environ.get("DEEPFOOL_TEST_ALL") else 4))
+@pytest.mark.parametrize("seed", [0, 1, *map(long, range(2, 50 if os.environ.get("DEEPFOOL_TEST_ALL") else 4))])
 def test_a_killed_run_resumes_whole(seed, many, card, out):
     rng = random.Random(seed)
     options = ("-o", out, "-m", card, "--batch-size", rng.choice([1, 8, 64]), "--print", "jsonl")
     command = ("attack", many, *options)
     with start(*command, "--files-from", "-") as run:  # the open list keeps it from ending before the kill
-        printed = [run.stdout.readline() for _ in range(0 if seed % 5 == 0 else rng.randrange(1, 80))]
+        printed = [run.stdout.readline() for _ in range(0 if seed % 5 == 0 else rng.randrange(1, 40))]
         time.sleep(rng.uniform(0, 0.01 if printed else 2))
         run.kill()
         assert run.wait() == -signal.SIGKILL
@@ -66,7 +67,7 @@ def test_a_signal_stops_the_run_cleanly(number, many, card, out):
         run.send_signal(number)
         assert run.wait(60) == -number
         assert run.stderr.read().count("\n") == 1  # the opening line
-    assert 0 < len(rows(out)) < 150
+    assert 0 < len(rows(out)) < 60
     assert_complete(out, [row["input"] for row in rows(out)])
 
 
@@ -80,7 +81,7 @@ def test_a_folder_in_use_is_refused_until_its_run_dies(inputs, card, out):
     deepfool(*command)
 
 
-@pytest.mark.parametrize("limit", [100, 30_000])
+@pytest.mark.parametrize("limit", [100, 15_000])
 def test_a_failing_write_exits_74_and_a_rerun_completes(limit, many, card, out):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
@@ -103,6 +104,7 @@ def test_it_runs_quietly_with_no_environment_and_an_idle_rerun_skips_torch(input
         assert " click" in imports and " torch" not in imports
 
 
+@pytest.mark.long
 def test_two_torchrun_processes_match_one_even_when_a_rank_fails(many, card, tmp_path):
     (tmp_path / "broken.png").touch()
     arguments = ["attack", many, tmp_path / "broken.png", "-m", card, "--device", "cpu", "--batch-size", "1", "-o"]
@@ -113,4 +115,4 @@ def test_two_torchrun_processes_match_one_even_when_a_rank_fails(many, card, tmp
     assert both.returncode != 0
     assert {".deepfool-0-of-2.lock", ".deepfool-1-of-2.lock"} <= set(os.listdir(tmp_path / "two"))
     one, two = ([(row["input"], row["status"]) for row in rows(tmp_path / name)] for name in ("one", "two"))
-    assert one == two and len(two) == 151
+    assert one == two and len(two) == 61

@@ -9,6 +9,8 @@ from support import deepfool, rows, tiny
 
 from deepfool_cli import load_model
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("options", [{}, {"size": "model"}, {"format": "npy"}, {"format": "jpeg"}])
 def test_an_untouched_run_holds_after_it_and_its_sources_have_moved(options, attack, inputs, card, out, tmp_path):

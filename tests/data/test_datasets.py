@@ -12,6 +12,8 @@ from support import deepfool, files, picture, rows
 
 from deepfool_cli.errors import UsageError
 
+pytestmark = pytest.mark.quick
+
 NAMES = ["ant", "bee", "cat", "dog", "eel"]
 PIXELS = np.stack([picture(seed, (24, 20)) for seed in range(20)])
 LABELS = np.repeat(np.arange(5), 4)

@@ -12,6 +12,8 @@ from deepfool_cli.data.decode import file_bytes, read
 from deepfool_cli.data.find import Finder
 from deepfool_cli.errors import ImageError
 
+pytestmark = pytest.mark.quick
+
 
 def encoded(image, kind="PNG", **options):
     file = io.BytesIO()

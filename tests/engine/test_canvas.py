@@ -13,6 +13,8 @@ from deepfool_cli.data.decode import Picture
 from deepfool_cli.data.preprocessing import Preprocessing
 from deepfool_cli.engine.spaces.canvas import Canvas
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(params=range(25))
 def canvas(request):

@@ -7,6 +7,8 @@ from torch import nn
 
 from deepfool_cli import attack
 
+pytestmark = pytest.mark.quick
+
 
 def problem(seed, classes):
     generator = torch.Generator().manual_seed(seed)

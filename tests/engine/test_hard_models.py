@@ -10,6 +10,8 @@ from torch import nn
 
 from deepfool_cli import attack, load_model
 
+pytestmark = pytest.mark.quick
+
 
 def scaled_gradient(factor):
     return lambda x: x.detach() + factor * (x - x.detach())

@@ -7,6 +7,8 @@ from torch import nn
 
 from deepfool_cli import attack
 
+pytestmark = pytest.mark.quick
+
 COMBINATIONS = [
     {"method": method, "norm": norm, "format": form, "target": target, "refine": refine}
     for method, norm, form, target, refine in itertools.product(
@@ -16,6 +18,7 @@ COMBINATIONS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", COMBINATIONS, ids=lambda options: "-".join(map(str, options.values())))
 def test_every_combination_fools_the_plain_model(options):
     model, x = tiny(), batch(10) / 255
@@ -32,6 +35,7 @@ def test_every_combination_fools_the_plain_model(options):
     assert torch.allclose(result.images[~hit], x[~hit], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["png", "jpeg", "npy"])
 @pytest.mark.parametrize("norm", [2, "inf"])
 def test_refinement_never_enlarges_and_keeps_to_its_budget(form, norm):
@@ -52,6 +56,7 @@ def test_on_a_rough_model_the_overshoot_does_not_run_away():
     assert fast.l2.mean() <= paper.l2.nanmean() and fast.l2.max() <= 3 * fast.l2.median()
 
 
+@pytest.mark.slow
 def test_batch_size_changes_neither_statuses_nor_sizes():
     alone, *together = (attack(tiny(), batch(40), batch_size=size) for size in (1, 7, 32))
     assert len(set(alone.gradients.tolist())) > 1
@@ -155,6 +160,7 @@ def test_a_wrong_label_or_the_target_itself_costs_nothing():
     assert attack(tiny(), x[:1], target=int(clean[0])).messages == ("already in the target class",)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [None, 1, 7])
 def test_an_image_that_the_model_raises_on_gets_an_error_and_the_rest_go_on(batch_size):
     def picky(x):

@@ -49,13 +49,18 @@ WAYS_TO_SAVE = {
 }
 
 
+@pytest.fixture(scope="module")
+def expected(seven_classes):
+    preset = torchvision.models.ResNet18_Weights.DEFAULT.transforms()
+    return attack(seven_classes, batch(1, side=224), mean=preset.mean, std=preset.std)
+
+
 @pytest.mark.parametrize("name", WAYS_TO_SAVE)
-def test_a_checkpoint_gives_the_same_result_however_it_was_saved(name, seven_classes, tmp_path):
+def test_a_checkpoint_gives_the_same_result_however_it_was_saved(name, seven_classes, expected, tmp_path):
     save = save_file if name.endswith("safetensors") else torch.save
     save(WAYS_TO_SAVE[name](seven_classes.state_dict()), tmp_path / name)
     classifier, x = load_model("resnet18", weights=tmp_path / name), batch(1, side=224)
     assert classifier.class_names == tuple("0123456")
-    expected = attack(seven_classes, x, mean=classifier.preprocessing.mean, std=classifier.preprocessing.std)
     assert expected.success.all() and torch.equal(attack(classifier, x).images, expected.images)
 
 

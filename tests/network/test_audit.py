@@ -10,6 +10,8 @@ from torch import nn
 
 from deepfool_cli import attack, evaluate, load_model
 
+pytestmark = pytest.mark.quick
+
 
 def measure(model, count=12, radius=0.002):
     x = greys(count)

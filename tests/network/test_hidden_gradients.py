@@ -11,6 +11,8 @@ from deepfool_cli.api.arguments import as_pictures, plain_classifier
 from deepfool_cli.network.passes import Network
 from deepfool_cli.network.probe import Probe
 
+pytestmark = pytest.mark.quick
+
 
 def probe_of(model, x):
     classifier = plain_classifier(model, as_pictures(batch(1), None, True), None, None)

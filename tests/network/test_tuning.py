@@ -168,6 +168,7 @@ def with_made_up_weights(name, normalised):
     return model
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "name", EVERY_ARCHITECTURE if os.environ.get("DEEPFOOL_TEST_ALL") else ONE_OF_EACH_FAMILY.split()
 )

@@ -11,6 +11,8 @@ from deepfool_cli.results.rows import Row
 from deepfool_cli.results.stored_run import StoredRun
 from deepfool_cli.settings import ModelOptions, Request, Settings
 
+pytestmark = pytest.mark.quick
+
 
 def gate(*folders, radius=0.001, under=0.5, code=3):
     done = deepfool(

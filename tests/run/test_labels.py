@@ -4,6 +4,8 @@ from torchvision.datasets import ImageFolder
 
 from deepfool_cli.errors import UsageError
 
+pytestmark = pytest.mark.quick
+
 CLEAN = "path,label\na/one.png,bee\na/two.jpg,dog\nb/three.png,ant\nfour.png,eel\n"
 AS_PEOPLE_SAVE_IT = {
     "clean": CLEAN,

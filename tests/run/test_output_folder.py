@@ -10,6 +10,8 @@ from support import TINY_CARD, assert_complete, files, picture, rows, tiny, writ
 from deepfool_cli.errors import UsageError
 from deepfool_cli.results.stored_run import StoredRun
 
+pytestmark = pytest.mark.quick
+
 
 def contents(folder):
     return {name: (folder / name).read_bytes() for name in files(folder)}
@@ -37,6 +39,7 @@ def test_the_output_mirrors_the_input_with_every_column(attack, inputs, out):
     assert manifest["model"]["preprocessing"]["crop"] == [16, 16] and manifest["versions"]["torch"] == torch.__version__
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_the_same_command_twice_gives_the_same_bytes(batch_size, attack, tmp_path):
     inputs = write_pictures(tmp_path / "in", [f"{number}.png" for number in range(20)])

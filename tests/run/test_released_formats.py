@@ -13,6 +13,8 @@ from support import deepfool, files, rows, write_pictures
 from deepfool_cli.machine import Shard
 from deepfool_cli.run.folder import OutputFolder
 
+pytestmark = pytest.mark.quick
+
 THEN = 1e9  # the time of its inputs, which git does not keep
 
 

@@ -111,7 +111,7 @@ running = together(
     option(RUNNING, "--shard", metavar="I/N", help="This process's share, I from 0.  [default: from torchrun or srun]"),
     option(RUNNING, "--overwrite", is_flag=True, help="Start again, removing only the files that deepfool wrote."),
     quiet,
-    option(RUNNING, "-v", "--verbose", is_flag=True, help="Print each result, and how the model was tuned."),
+    option(RUNNING, "-v", "--verbose", is_flag=True, help="Print each result or skip, and how the model was tuned."),
 )
 
 

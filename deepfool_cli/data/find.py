@@ -75,7 +75,7 @@ class Finder:
             yield item._replace(label=item.member.open().members.get(item.member.name)) if item.member else item
 
     def _walk(self, folder: str, root: str) -> Iterator[str]:
-        """In name order. What cannot be listed or opened is yielded too, so that it gets an error row."""
+        """In name order. A folder that cannot be listed is yielded too, so that it gets an error row."""
         if (real := os.path.realpath(folder)) in self._walked:
             return
         self._walked.add(real)
@@ -90,7 +90,7 @@ class Finder:
             if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                 if self._is_walked_into(entry, root):
                     yield from self._walk(entry.path, root)
-            elif has_image_extension(entry.name) or _holds_an_image(entry.path):
+            elif _is_image_file(entry.path):
                 yield entry.path
             else:
                 self.passed_over[extension(entry.name) or "no extension"] += 1
@@ -98,8 +98,8 @@ class Finder:
     def _is_walked_into(self, folder: os.DirEntry[str], root: str) -> bool:
         real = os.path.realpath(folder)
         # The walk may reach a link's folder by its real name anyway, which stays the same when the link moves.
-        comes_anyway = (real + os.sep).startswith(root) and not any(map(is_hidden, real[len(root) :].split(os.sep)))
-        if real == self._output_folder or (folder.is_symlink() and comes_anyway):
+        is_in_the_walk = (real + os.sep).startswith(root) and not any(map(is_hidden, real[len(root) :].split(os.sep)))
+        if real == self._output_folder or (folder.is_symlink() and is_in_the_walk):
             return False
         if is_run := is_run_folder(real):
             self.passed_over["run folder"] += 1
@@ -129,7 +129,9 @@ def _open_dataset(path: str, *stamp: object) -> Dataset:
         return Parquet(file) if kind == "parquet" else Zip(file) if kind == "zip" else Tar(file)
 
 
-def _holds_an_image(path: str) -> bool:
+def _is_image_file(path: str) -> bool:
+    if has_image_extension(path):  # so that even a broken link gets its error row
+        return True
     with suppress(OSError):
         return os.path.isfile(path) and is_image(path, lambda: open(path, "rb"))  # a FIFO would wait for ever
     return False

@@ -23,8 +23,10 @@ SIGNATURES = re.compile(
 
 def is_image(name: str, open_file: Callable[[], IO[bytes]]) -> bool:
     """By its extension, or else by how it begins."""
-    if has_image_extension(name) or extension(name) in CAMERA_RAW:
-        return has_image_extension(name)
+    if has_image_extension(name):
+        return True
+    if extension(name) in CAMERA_RAW:
+        return False
     with open_file() as file:
         return SIGNATURES.match(file.read(16)) is not None
 

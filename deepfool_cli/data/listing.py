@@ -24,6 +24,7 @@ class Listing:
         self.table = LabelTable(labels) if labels not in (None, FOLDERS) else None
         if labels:
             inputs = (item._replace(label=self._label_of(item)) for item in inputs)
+        # By path: all that a list gave; those that `limit` leaves; and those that the run has come to so far.
         self.offered = {} if self.streaming else {item.path: item for item in inputs}
         self.chosen = even_sample(list(self.offered.values()), limit or len(self.offered))
         self.met: dict[str, Input] = {}

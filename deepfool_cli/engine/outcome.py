@@ -105,11 +105,14 @@ def _with_evidence(row: Row, ending: _Ending, least: float, settings: Settings) 
     survived = ending.radius if ending.radius < least else 0
     marks = {
         "misled": ending.misled,
-        "lost": settings.evaluates and least == math.inf,  # with no bound, a sound search never fails
+        # The first stages ignore the radii, so sound gradients lead to an example at some distance.
+        "lost": settings.evaluates and least == math.inf,
         "tied": survived > 0 and ending.least_tie <= survived,
     }
-    searched = survived if settings.radii else ending.reached if least == math.inf else None
-    return row._replace(searched=searched, gradient_check=next((mark for mark in marks if marks[mark]), None))
+    row = row._replace(gradient_check=next((mark for mark in marks if marks[mark]), None))
+    if settings.radii:
+        return row._replace(searched=survived)
+    return row._replace(searched=ending.reached) if least == math.inf else row
 
 
 def _unfooled(row: Row, fault: int, settings: Settings) -> Row:

@@ -1,4 +1,8 @@
-"""What a run's rows can support. In doubt, an image is not shown to be robust."""
+"""What a run's rows can support. In doubt, an image is not shown to be robust.
+
+`robust_below` is the rule for one image, and `objections` for a whole run. The evidence that they read, a row's
+`searched` and `gradient_check`, is written by engine/outcome.py.
+"""
 
 import math
 from collections import Counter
@@ -10,6 +14,7 @@ from ..results.rows import Row
 from ..results.stored_run import StoredRun
 
 ROUNDING = 1e-6  # the CSV has seven digits, and a norm of exactly 1/255 must count as within 1/255
+JUST_BEYOND, ONLY_AT_ZERO = 1 + 2 * ROUNDING, math.ulp(0)
 SAME_RADIUS = 1e-5  # 8/255 may be typed as 0.0313725
 ENOUGH_TO_TELL = 10  # images
 NEAR_CHANCE = 0.15  # of the way from chance to all right
@@ -20,7 +25,7 @@ GRADIENT_CHECKS = {
     "lost": "they never led to another class",
     "misled": "steps along them gained nothing, as with a wrong backward function",
     "interrupted": "they or the logits became zero or NaN before the search was done",
-    "beaten": "a short search without them found a much smaller change",
+    "beaten": "a short search without them found a much smaller change",  # only in rows from search version 1
 }
 TIED = "tied"  # a mark too, but no fault of the gradients
 ATTACKED = ("fooled", "not_fooled")
@@ -31,7 +36,9 @@ GEOMETRY = ("resize", "crop", "interpolation")
 
 def objections(run: StoredRun) -> list[str]:
     """Why the run gives no robust accuracy at all. With any of these, no figure is shown and no gate passes."""
-    found = [run.unfinished or "it has no rows"] if run.unfinished or not run.rows else []
+    found = []
+    if run.unfinished or not run.rows:
+        found.append(run.unfinished or "it has no rows")
     found += run.manifest.doubts
     found += list(filter(None, (_misled(run, radius) for radius in run.settings.radii or [0])))[:1]
     if not found and all(row.status == "error" for row in run.rows):
@@ -81,10 +88,10 @@ def robust_below(run: StoredRun, row: Row) -> float:
     """The image is shown to be robust at every radius below this, and at no other."""
     if row.status not in ATTACKED or row.gradient_check:  # wrong from the start, an error, or a search in doubt
         return 0.0
-    if run.settings.radii and row.searched:  # it survived the search at that very radius
-        return row.searched * (1 + 2 * ROUNDING)
+    if run.settings.radii and row.searched:  # it survived that very radius, though it may be `fooled` at a larger one
+        return min(row.searched * JUST_BEYOND, distance(run, row))
     if row.status == "not_fooled":  # so it is robust only as far as the search went
-        return row.searched or math.ulp(0)
+        return row.searched or ONLY_AT_ZERO
     return distance(run, row)
 
 

@@ -1,4 +1,8 @@
-"""A whole run, step by step. torch is imported only once it is needed."""
+"""A whole run, step by step. torch is imported only once it is needed.
+
+A file goes without an attack if the `Finder` passes it over, if it is the output folder's own, if it is outside the
+`Listing`'s sample or in another `Shard`, or if the `Plan` finds that its row still holds.
+"""
 
 import gc
 import itertools
@@ -70,15 +74,15 @@ class Job:
             stored = folder.run_to_resume(self.request, self.overwrite)
             inputs = (item for item in inputs if not folder.is_own_file(item.path))
             self.listing = listing = Listing(inputs, streaming, self.request.labels, self.limit)
-            is_known = stored and _has_the_same_model_files(stored, self.request)
+            knows_the_model = stored and _has_the_same_model_files(stored, self.request)
             # A stream does not delay the model's faults, unless its first folder may have to name the classes.
-            loads_first = listing.streaming and not is_known and self.request.labels != FOLDERS
+            loads_first = listing.streaming and not knows_the_model and self.request.labels != FOLDERS
             setup = self._load(stored, None) if loads_first else None
 
             to_do = self._to_do(folder, stored)
             at_hand = self._first_work(to_do)
             count = None if listing.streaming and at_hand else len(at_hand)
-            if stored and is_known and not at_hand:
+            if stored and knows_the_model and not at_hand:
                 self._announce(stored, count)
             else:
                 setup = setup or self._load(stored, count)
@@ -114,10 +118,11 @@ class Job:
             return
         plan = Plan(folder.ledger, self.listing, stored)
         for item in ours:
-            reason, entry = plan.decide(item)
+            needs_work, why, entry = plan.decide(item)
+            log.debug("%s: %s, since %s", item.path, "to do" if needs_work else "skipped", why)
             if entry and (current := plan.up_to_date(entry, item)) is not entry:
                 folder.amend(current, moved_from=entry.input)
-            if reason:
+            if needs_work:
                 yield item
             else:
                 self.summary.already_done += 1

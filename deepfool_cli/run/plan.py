@@ -1,4 +1,4 @@
-"""Which inputs need work, and why. This follows from the inputs and the ledger alone, and nothing here writes."""
+"""Which inputs a rerun may skip, and why. This follows from the inputs and the ledger alone; nothing here writes."""
 
 import os
 from collections import defaultdict
@@ -18,7 +18,8 @@ from .ledger import Entry, Ledger
 
 
 class Decision(NamedTuple):
-    reason: str | None  # why the input needs work; with none, it is skipped
+    needs_work: bool
+    why: str
     entry: Entry | None = None  # the result for this very content, wherever the input lay then
 
 
@@ -31,24 +32,25 @@ class Plan:
         entry = self._ledger.entries.get(item.path)
         entry = entry if entry and entry.status else self._from_elsewhere(item)
         if entry is None:
-            return Decision("it has no row")
+            return Decision(True, "it has no row")
         if entry.status == "error":
-            return Decision("its row is an error")
-        if not item.exists:  # so its result could not be made again
-            return Decision(None)
+            return Decision(True, "its row is an error")
+        if not item.exists:
+            return Decision(False, "it has gone, so its result could not be made again")
         if entry.stamp != item.stamp and not (entry.sha256 and entry.sha256 == self._sha256(item)):
-            return Decision("its content has changed")
+            return Decision(True, "its content has changed")
         if not self._has_the_label_of(entry, item):
-            return Decision("its label has changed", entry)
+            return Decision(True, "its label has changed", entry)
         if entry.output and file_stamp(os.path.join(self._ledger.folder, entry.output))[0] != entry.size:
-            return Decision("its output is missing or has changed", entry)
-        return Decision(None, entry)
+            return Decision(True, "its output is missing or has another size", entry)
+        return Decision(False, "its row still holds", entry)
 
     def changed_results(self) -> list[str]:
         """The inputs, given or not, whose images no longer hold."""
         find, entries = Finder().at, list(self._ledger.entries.values())
         fooled = (each for each in entries if each.status == "fooled" and each.stamp)
-        return [each.input for each in fooled if self.decide(find(each.input)._replace(label=each.label)).reason]
+        inputs = (find(each.input)._replace(label=each.label) for each in fooled)
+        return [item.path for item in inputs if self.decide(item).needs_work]
 
     def up_to_date(self, entry: Entry, item: Input) -> Entry:
         """With the input's present place and stamp, so that the next run need not read it."""

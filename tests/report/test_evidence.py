@@ -98,6 +98,12 @@ def made_up(counts, steps=None, version=SEARCH_VERSION, **settings):
     return StoredRun("run", Manifest(request, model, version), found)
 
 
+def test_an_example_that_rounds_to_the_radius_is_never_robust_there():
+    run = made_up({}, method="evaluate", radii=(0.5, 1.0))
+    run.rows.extend(Row(status="fooled", distance=distance, searched=0.5) for distance in (0.5000004, 0.51))
+    assert are_robust(run, 0.5) == [False, True]
+
+
 @pytest.mark.parametrize(("marked", "objects"), [(50, True), (6, True), (5, False)])
 def test_marks_are_weighed_against_the_survivors_alone(marked, objects):
     broken = {("fooled", 0.1, None): 1900}

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from support import TINY_CARD, assert_complete, files, picture, rows, tiny, write_pictures
+from support import TINY_CARD, assert_complete, deepfool, files, picture, rows, tiny, write_pictures
 
 from deepfool_cli.errors import UsageError
 from deepfool_cli.results.stored_run import StoredRun
@@ -104,6 +104,14 @@ def test_a_rerun_does_only_what_is_left(attack, inputs, out):
     assert redone(attack(inputs)) == ["new.png", "one.png", "broken.png", "four.png"]
     assert_complete(out, sorted(inputs.rglob("*.*")))
     assert attack(inputs, batch_size=2) == []
+
+
+def test_verbose_says_why_each_input_is_skipped_or_done_again(inputs, card, out):
+    deepfool("attack", inputs, "-o", out, "-m", card)
+    picture(9).save(inputs / "four.png")
+    said = deepfool("attack", inputs, "-o", out, "-m", card, "-v").stderr
+    assert "one.png: skipped, since its row still holds" in said
+    assert "four.png: to do, since its content has changed" in said
 
 
 def test_a_deleted_input_keeps_its_result_but_not_its_error(attack, inputs, out):

@@ -84,11 +84,10 @@ class PackedConvolution(Convolution):
         self._forward = _Packed(self.weight, self.bias, self.padding, self.stride, self.dilation, self.groups)
         self._backward: Callable[[Tensor, torch.Size], Tensor] = super().transposed
         spans = [step * (size - 1) for step, size in zip(self.dilation, layer.kernel_size, strict=True)]
-        padding = [span - pad for span, pad in zip(spans, self.padding, strict=True)]
-        if self.stride == (1, 1) and min(padding) >= 0:
-            # With stride 1, the transpose is itself a convolution: flipped kernel, channels swapped.
+        if self.stride == (1, 1) and spans == [2 * pad for pad in self.padding]:
+            # Where the size stays the same, the transpose is a like convolution: flipped kernel, channels swapped.
             flipped = self.backward_weight.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
-            convolve = _Packed(flipped, None, padding, self.stride, self.dilation, self.groups)
+            convolve = _Packed(flipped, None, self.padding, self.stride, self.dilation, self.groups)
             self._backward = lambda gradient, _: convolve(gradient)
 
     def exact(self, x: Tensor) -> Tensor:

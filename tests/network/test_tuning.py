@@ -29,6 +29,7 @@ def test_a_tuned_convolution_matches_torch_both_ways(kind, seed):
     rng = random.Random(seed)
     groups = rng.choice([1, 1, 3])
     kernel, padding = [rng.randint(1, 5) for _ in "hw"], [rng.randint(0, 3) for _ in "hw"]
+    padding = padding if seed % 2 else [side // 2 for side in kernel]  # often keeps the size, which has its own path
     stride, dilation = rng.choice([1, 1, 2, 4, (1, 2)]), rng.choice([1, 1, 2])
     plain = seeded(nn.Conv2d(rng.choice([3, 6]), 9, kernel, stride, padding, dilation, groups), seed)
     x = torch.randn(2, plain.in_channels, rng.randint(10, 20), rng.randint(10, 20), requires_grad=True)

@@ -50,11 +50,15 @@ def stages(settings: Settings) -> list[Stage[Any]]:
         gradients = SETTLING_GRADIENTS * (batch.best.found & batch.survey.hard)
         return Effort(gradients, cooling_rate=torch.where(far, 0.4, 1.0), rival_range=torch.where(far, 1.2, 0.0))
 
+    def worth_landing(batch: Batch) -> Tensor:
+        # Near the clean image, the views differ by more than there is to gain, and each costs a pass.
+        return batch.survey.hard & (is_far(batch.best.point.r) | ~batch.clean.has_views)
+
     return [
         Approach(settings),
         Shorten(settings, ROUGH, overshot),
         Refine(settings, settling),
-        Shorten(settings, LANDING, lambda batch: batch.survey.hard),
+        Shorten(settings, LANDING, worth_landing),
     ]
 
 

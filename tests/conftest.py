@@ -5,6 +5,9 @@ import pytest
 import torch
 from support import TINY_CARD, write_pictures
 
+# A download that stalls should fail its test. And the hub's client overflows on a limit that is meant as "never".
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"
+
 # Once a test has used torch.export, the first backward pass would start threads, and no later test could fork.
 torch.zeros((), requires_grad=True).backward()
 

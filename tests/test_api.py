@@ -111,7 +111,7 @@ def test_bad_input_is_a_value_error_that_says_what_to_do(images, options, messag
     "dress",
     [
         lambda model: torch.compile(model, backend="eager"),
-        lambda model: torch.jit.freeze(torch.jit.script(model)),
+        lambda model: torch.jit._freeze.freeze(torch.jit._script.script(model)),
         lambda model: torch.export.export(model, (batch(2) / 255,)),
         lambda model: torch.export.export(model, (batch(2) / 255,)).module(),
         lambda model: lambda x: model(x),

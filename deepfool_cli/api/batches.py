@@ -65,7 +65,7 @@ def _of_items(data: Any) -> Iterator[Labelled]:
 
 def _pair(item: Any) -> tuple[Any, Any]:
     if isinstance(item, Mapping):
-        keys = (next(filter(item.__contains__, spellings), None) for spellings in KEYS)
+        keys = [next((key for key in spellings if key in item), None) for spellings in KEYS]
         item = [item[key] for key in keys if key]
     if not isinstance(item, list | tuple) or len(item) < 2:
         raise UsageError("each item must be an image and its label, or a batch of each: a pair, or a dict of the two")

@@ -9,8 +9,7 @@ import click
 
 from ..settings import NORM_PREFIXES, Radius
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-Decorator = Callable[[Function], Function]
+type Decorator = Callable[[Any], Any]
 
 FILE = click.Path(readable=False, allow_dash=True)  # for shell completion; what reads the file reports its faults
 FIRST, MODEL, SEARCH, FILES, REPORT, RUNNING = HEADINGS = (
@@ -34,7 +33,7 @@ class Command(click.Command):
                     formatter.write_dl(records, col_max=24)
 
 
-def option(heading: str, *names: str, from_variable: bool = True, **settings: Any) -> Decorator[Any]:
+def option(heading: str, *names: str, from_variable: bool = True, **settings: Any) -> Decorator:
     """An option that DEEPFOOL_ITS_NAME can set too."""
     long_name = next(name for name in names if name.startswith("--"))
     variable = "DEEPFOOL_" + long_name[2:].upper().replace("-", "_") if from_variable else None
@@ -42,8 +41,8 @@ def option(heading: str, *names: str, from_variable: bool = True, **settings: An
     return click.option(*names, cls=Option, heading=heading, envvar=variable, show_default=shown, **settings)
 
 
-def together(*decorators: Decorator[Any]) -> Decorator[Any]:
-    def decorate(function: Function) -> Function:
+def together(*decorators: Decorator) -> Decorator:
+    def decorate(function: Any) -> Any:
         for decorator in reversed(decorators):
             function = decorator(function)
         return function
@@ -115,14 +114,14 @@ running = together(
 )
 
 
-def radii(heading: str, metavar: str) -> Decorator[Any]:
+def radii(heading: str, metavar: str) -> Decorator:
     words = "The largest change allowed, for pixels in [0, 1], such as l2:0.5 or linf:8/255. Repeatable."
     return option(
         heading, "--radius", "radii", type=radius, multiple=True, metavar=metavar, help=words, from_variable=False
     )
 
 
-def _of_report(*names: str, **settings: Any) -> Decorator[Any]:
+def _of_report(*names: str, **settings: Any) -> Decorator:
     return option(REPORT, *names, from_variable=False, **settings)
 
 

@@ -13,7 +13,6 @@ from ..settings import FOLDERS
 from .inputs import Input
 from .label_tables import Line, comparable, read_table
 
-Item = TypeVar("Item")
 
 
 class Listing:
@@ -89,7 +88,7 @@ class LabelTable:
         return []
 
 
-def even_sample(items: list[Item], count: int) -> list[Item]:
+def even_sample[Item](items: list[Item], count: int) -> list[Item]:
     """One from each of `count` equal stretches, the same every time. Sorted classes so get their share."""
     if count >= len(items):
         return items

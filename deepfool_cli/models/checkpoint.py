@@ -44,7 +44,7 @@ def _content(path: str) -> Any:
         start = file.read(9)
     if start[8:] == b"{":
         return safetensors.torch.load_file(path)
-    if start.startswith(b"PK") and not is_torchscript(path):
+    if start.startswith(b"PK"):
         try:
             return torch.load(path, map_location="cpu", weights_only=False, pickle_module=plain_pickle)
         except pickle.UnpicklingError as error:
@@ -54,10 +54,6 @@ def _content(path: str) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def is_torchscript(path: str) -> bool:
-    """By torch's own test, since torch.load would hand such a file to torch.jit.load."""
-    with open(path, "rb") as file:
-        return "constants.pkl" in torch._C.PyTorchFileReader(file).get_all_records()
 
 
 def _class_names(content: Any) -> ClassNames:

@@ -19,7 +19,7 @@ from torch import Tensor, fx, nn
 
 from ..errors import UsageError, failing_as
 from .card import Card, is_model_file
-from .checkpoint import is_torchscript, load_strictly, read_checkpoint
+from .checkpoint import load_strictly, read_checkpoint
 from .classifier import weights_sha256
 from .zoo import Built
 
@@ -71,8 +71,10 @@ def _load_file(card: Card) -> Built:
     path = os.path.join(card.folder, card.architecture)
     name = os.path.basename(card.architecture)
     records = zipfile.ZipFile(path).namelist() if zipfile.is_zipfile(path) else []
-    if records and is_torchscript(path):
-        scripted = torch.jit.load(path, map_location="cpu")
+    if any(record.partition("/")[2] == "constants.pkl" for record in records):
+        from torch.jit._serialization import load  # torch still has the reader, but no public name for it
+
+        scripted = load(path, map_location="cpu")
         stem = next((weight for weight in scripted.parameters() if weight.ndim == 4), None)
         grey = {"channels": 1} if stem is not None and stem.shape[1] == 1 else {}
         return Built(name, scripted, grey, weights_file=card.weights or path, code_file=path)

@@ -55,7 +55,7 @@ def study(function: Callable[[Image.Image], Any], name: str, given: dict[str, An
     try:
         view, crop = _with_levels(FunctionView(function, "L" if given.get("channels") == 1 else "RGB"))
         mean, std = (tuple(round(float(value), 6) for value in np.ravel(values)) for values in (view.mean, view.std))
-        view = replace(view, mean=np.float32(mean), std=np.float32(std))  # type: ignore[arg-type]
+        view = replace(view, mean=np.float32(mean), std=np.float32(std))
         return _with_geometry(Preprocessing(crop, crop, "bilinear", mean, std, preprocess=name, own_view=view), given)
     except ImageError as error:
         raise UsageError(f"{name}: {error}") from error

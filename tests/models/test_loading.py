@@ -243,7 +243,7 @@ def test_any_kind_of_output_gives_the_result_of_plain_logits(classes, ending):
 def test_a_single_score_is_cut_at_a_half_only_if_it_is_a_probability(ending, scripted, sign):
     plain, x = tiny(1), batch(12) / 255
     plain[-1].bias.data -= plain(x).mean().item()
-    model = torch.jit.trace(Wrapped(plain, after=ending), x) if scripted else Wrapped(plain, after=ending)
+    model = torch.jit._trace.trace(Wrapped(plain, after=ending), x) if scripted else Wrapped(plain, after=ending)
     found, clean = attack(model, x), sign * plain(x)[:, 0] > 0
     assert 0 < clean.sum() < 12 and found.clean_class.tolist() == clean.tolist()
     assert (sign * plain(found.images)[:, 0] > 0).tolist() == (~clean).tolist()

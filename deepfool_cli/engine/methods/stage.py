@@ -12,7 +12,6 @@ from ..norms import NORMS
 from ..records import Record
 from ..spaces.space import space_for
 
-State = TypeVar("State", bound=Record)
 
 
 class Step(NamedTuple):
@@ -30,7 +29,7 @@ def is_far(r: Tensor) -> Tensor:
     return r.square().mean((1, 2, 3)) > 1
 
 
-class Stage(ABC, Generic[State]):
+class Stage[State: Record](ABC):
     """The loop carries a stage's state from round to round, and nothing else reads it."""
 
     iterates: ClassVar[bool] = True  # its steps along a gradient count as DeepFool iterations

@@ -36,10 +36,10 @@ class Score:
     def size(self) -> float:
         return float(self.norms.log().nanmean().exp())
 
-    def size_against(self, other: "Score") -> float:
+    def size_against(self, other: Score) -> float:
         return float((self.norms / other.norms).log().nanmean().exp())
 
-    def share_within_one_percent_of(self, other: "Score") -> float:
+    def share_within_one_percent_of(self, other: Score) -> float:
         return float(((self.norms / other.norms - 1).abs() <= 0.01).float().mean())
 
     def __str__(self) -> str:

@@ -15,7 +15,7 @@ def file_stamp(path: str | int) -> Stamp:
     """Size and modification time, or two Nones."""
     try:
         status = os.stat(path)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return [None, None]
     return [status.st_size, status.st_mtime_ns]
 

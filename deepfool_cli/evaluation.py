@@ -54,11 +54,11 @@ def of_files(job: Job, inputs: Sequence[Input], folder: str | None, pictured: in
 
 
 def of_sources(
-    workers: "Workers", sources: Iterable["Source"], keep: Callable[["Source", "Outcome"], None] | None = None
+    workers: Workers, sources: Iterable[Source], keep: Callable[[Source, Outcome], None] | None = None
 ) -> StoredRun:
     """For images in memory. They are read as the work goes on, and only `keep` holds on to any."""
 
-    def deliver(source: "Source", outcome: "Outcome") -> None:
+    def deliver(source: Source, outcome: Outcome) -> None:
         rows[outcome.ticket] = outcome.row.rounded()
         if keep:
             keep(source, outcome)

@@ -19,7 +19,7 @@ class Shard(NamedTuple):
     total: int = 1
 
     @classmethod
-    def parse(cls, text: str) -> "Shard":
+    def parse(cls, text: str) -> Shard:
         match = re.fullmatch(r"([0-9]+)/([0-9]+)", text)
         if not match or int(match[1]) >= int(match[2]):
             raise UsageError(f"a shard is I/N with I from 0 to N-1, such as 0/4, not {text!r}")

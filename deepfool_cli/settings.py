@@ -70,7 +70,7 @@ class Settings:
                 raise UsageError(rule)
 
     @classmethod
-    def from_options(cls, **options: object) -> "Settings":
+    def from_options(cls, **options: object) -> Settings:
         """Settings from a user's options, where None means "not given"."""
         given = {name: value for name, value in options.items() if value is not None}
         if "quality" in given and given.get("format") != "jpeg":

@@ -59,7 +59,7 @@ def _of_items(data: Any) -> Iterator[Labelled]:
         if not isinstance(images[0], Image.Image):
             if len({image.shape for image in images}) > 1:
                 raise UsageError("a Dataset's tensors must all be the same size; give Pillow images, or resize them")
-            images = (torch.stack if isinstance(images[0], Tensor) else np.stack)(images)
+            images = torch.stack(images) if isinstance(images[0], Tensor) else np.stack(images)
         yield _labelled(images, [label for _, label in some])
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import click
 
@@ -73,7 +73,7 @@ def radius(text: str) -> Radius:
     numerator, slash, denominator = number.partition("/")
     try:
         value = float(numerator) / (float(denominator) if slash else 1)
-    except (ValueError, ZeroDivisionError):
+    except ValueError, ZeroDivisionError:
         value = math.nan
     if not 0 <= value < math.inf or prefix not in ("", *NORM_PREFIXES):
         raise ValueError(f"{text!r} is not a radius such as l2:0.5 or linf:8/255")

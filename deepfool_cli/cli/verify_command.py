@@ -34,7 +34,7 @@ def verify(folder: str, model: str | None, weights: str | None, quiet: bool) -> 
     return 1 if any(faults) else 0
 
 
-def _verify(run: "StoredRun", model: str | None, weights: str | None, out: Console, is_one_norm: bool) -> int:
+def _verify(run: StoredRun, model: str | None, weights: str | None, out: Console, is_one_norm: bool) -> int:
     from ..run.verify import Verifier
 
     verifier = Verifier.open(run, model, weights)

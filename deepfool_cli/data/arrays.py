@@ -25,7 +25,7 @@ class _Array(NamedTuple):
     dtype: np.dtype[Any]
 
     @classmethod
-    def open(cls, file: IO[bytes]) -> "_Array":
+    def open(cls, file: IO[bytes]) -> _Array:
         formats = np.lib.format
         header = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
         shape, by_columns, dtype = header(file)

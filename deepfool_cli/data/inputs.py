@@ -30,7 +30,7 @@ class Dataset(ABC):
         self.passed_over: Counter[str] = Counter()
 
     @abstractmethod
-    def read(self, member: str) -> "Content":
+    def read(self, member: str) -> Content:
         """Quickest in the stored order, and from one thread at a time."""
 
     def name(self, member: str) -> str:
@@ -61,7 +61,7 @@ class Input(NamedTuple):
         """Its path if its data set were a folder."""
         return self.member.dataset + os.sep + self.member.name if self.member else self.path
 
-    def read(self, rounded: bool) -> "Content":
+    def read(self, rounded: bool) -> Content:
         """`rounded` puts an array's floats on the 8-bit grid."""
         from .decode import file_bytes
 
@@ -72,7 +72,7 @@ class Input(NamedTuple):
         return content.round().astype("uint8") if rounded and not isinstance(content, bytes) else content
 
 
-def sha256_of(content: "Content") -> str:
+def sha256_of(content: Content) -> str:
     """An array's pixels count as the PGM, PPM or npy file that would hold them."""
     from .encode import npy
 

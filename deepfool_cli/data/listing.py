@@ -5,14 +5,12 @@ import os
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from ..disk import folded, resolved
 from ..errors import UsageError
 from ..settings import FOLDERS
 from .inputs import Input
 from .label_tables import Line, comparable, read_table
-
 
 
 class Listing:

@@ -55,7 +55,7 @@ class Preprocessing:
             )
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Preprocessing":
+    def from_json(cls, fields: dict[str, Any]) -> Preprocessing:
         values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()}
         return cls(**values)
 

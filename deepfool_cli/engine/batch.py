@@ -120,18 +120,18 @@ class Gains(Record):
     total: Tensor
 
     @classmethod
-    def none(cls, zero: Tensor) -> "Gains":
+    def none(cls, zero: Tensor) -> Gains:
         return cls(zero.long(), zero.long(), zero, zero, zero, zero)
 
     @property
     def mislead(self) -> Tensor:
         return (self.steps >= ENOUGH_STEPS) & (self.total <= 0)
 
-    def expecting(self, rival: Tensor, leader: Tensor, logits: Tensor, promised: Tensor) -> "Gains":
+    def expecting(self, rival: Tensor, leader: Tensor, logits: Tensor, promised: Tensor) -> Gains:
         gap = pick(logits, leader) - pick(logits, rival)
         return replace(self, rival=rival, leader=leader, gap=gap, promise=promised.nan_to_num(0).sign())
 
-    def after(self, logits: Tensor, tolerance: Tensor) -> "Gains":
+    def after(self, logits: Tensor, tolerance: Tensor) -> Gains:
         gained = (self.gap - pick(logits, self.leader) + pick(logits, self.rival)) * self.promise
         moved = gained.abs() > tolerance
         return replace(self, promise=0 * self.promise, steps=self.steps + moved, total=self.total + gained * moved)

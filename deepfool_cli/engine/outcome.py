@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
     jpeg: bytes | None = None
 
     @classmethod
-    def error(cls, ticket: int, error: Exception, label: int | None = None) -> "Outcome":
+    def error(cls, ticket: int, error: Exception, label: int | None = None) -> Outcome:
         return cls(ticket, Row(status="error", message=str(error), label=label))
 
     def file(self) -> bytes | None:

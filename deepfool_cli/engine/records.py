@@ -42,7 +42,9 @@ class Record:
                 return values[0].join(values)
             return None if values[0] is None else torch.cat(values)
 
-        return parts[0] if len(parts) == 1 else type(parts[0])(*map(joined, *(vars(part).values() for part in parts)))
+        if len(parts) == 1:
+            return parts[0]
+        return type(parts[0])(*map(joined, *(vars(part).values() for part in parts), strict=True))
 
     def where(self, mask: Tensor, other: Self) -> Self:
         """Our rows where `mask` is true, and `other`'s elsewhere."""
@@ -54,7 +56,7 @@ class Record:
                 return ours.where(mask, theirs)
             return torch.where(mask.view(-1, *[1] * (ours.ndim - 1)), ours, theirs)
 
-        return type(self)(*map(chosen, vars(self).values(), vars(other).values()))
+        return type(self)(*map(chosen, vars(self).values(), vars(other).values(), strict=True))
 
 
 def per_image(values: Tensor) -> Tensor:

@@ -54,8 +54,6 @@ def _content(path: str) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
-
-
 def _class_names(content: Any) -> ClassNames:
     for key in CLASS_KEYS if isinstance(content, Mapping) else ():
         saved = content.get(key)

@@ -65,6 +65,6 @@ class _AsSaved(nn.Module):
 def _aliases(names: tuple[str, ...]) -> tuple[tuple[str, ...], ...]:
     """ImageNet's classes are spelled "tench, Tinca tinca" here."""
     usual = imagenet_names()
-    if len(names) == len(usual) and sum(map(str.startswith, names, usual)) > 0.9 * len(usual):
+    if len(names) == len(usual) and sum(map(str.startswith, names, usual, strict=True)) > 0.9 * len(usual):
         return tuple((name, *ids) for name, ids in zip(usual, imagenet_aliases(), strict=True))
     return ()

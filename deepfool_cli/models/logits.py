@@ -51,7 +51,7 @@ class Logits(nn.Module):
                 output = module(self._normalised(image))
             self._part = _scores_part(output, module, classes) if part is None else part
             scores = self._scores_in(output, len(image))
-        except (UsageError, torch.OutOfMemoryError):
+        except UsageError, torch.OutOfMemoryError:
             raise
         except Exception as error:  # the user's model can raise anything
             shape = " x ".join(map(str, image.shape))

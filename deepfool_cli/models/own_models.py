@@ -97,7 +97,7 @@ class Exported(nn.Module):
         self.input_shape = next(node for node in graph.graph.nodes if node.op == "placeholder").meta["val"].shape
         self.fixed_batch_size = self.input_shape[0] if isinstance(self.input_shape[0], int) else None
 
-    def train(self, mode: bool = True) -> "Exported":
+    def train(self, mode: bool = True) -> Exported:
         return self
 
     def forward(self, images: Tensor) -> object:

@@ -87,7 +87,7 @@ def doubts(classifier: Classifier, network: Network) -> list[str]:
     return found
 
 
-def _gradient_holds(classifier: Classifier, network: Network, levels: Tensor, seen: "_Observer") -> bool:
+def _gradient_holds(classifier: Classifier, network: Network, levels: Tensor, seen: _Observer) -> bool:
     """At any size of step. Where there are jumps, only large steps show the slope, and only roughly."""
     jumps = seen.jumps
     if not seen.leaves_torch:  # outside it, rounding could hide a whole branch from so small a step

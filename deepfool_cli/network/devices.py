@@ -84,12 +84,13 @@ def true_float32(device: torch.device, model: torch.nn.Module) -> Iterator[None]
             change(backends.cudnn, "deterministic", True)
             if _is_tf32_by_the_old_switch(backends.cudnn):  # first, since it cannot be read once the new ones differ
                 change(backends.cudnn, "allow_tf32", False)  # and a model's `cudnn.flags` reads it
+            change(backends, "fp32_precision", "ieee")
             levels = [backends, backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul]
         # A level that has been set no longer follows the one above it, even once it is set back. So start at
         # the top, and touch only those that then still differ.
         for level in levels:
             is_inexact = any(each.fp32_precision in ("tf32", "bf16") for each in levels)
-            if level is backends or (is_inexact and level.fp32_precision != "ieee"):
+            if is_inexact and (level is backends or level.fp32_precision != "ieee"):
                 change(level, "fp32_precision", "ieee")
         with as_current(device):
             yield

@@ -23,7 +23,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 class _FrozenLayer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: "Convolution | Linear") -> Tensor:
+    def forward(ctx: Any, x: Tensor, layer: Convolution | Linear) -> Tensor:
         ctx.layer, ctx.shape = layer, x.shape
         return layer.exact(x)
 

@@ -105,7 +105,7 @@ class Network:
         dull = self._test_image.flip(3) / 2 + self._test_image.mean() / 4  # another least, greatest and mean value
         pair = torch.cat([self._test_image, dull])
         with suppress(Exception):  # the user's model can raise anything
-            return all(map(agree, self._module(pair).split(1), map(self._module, pair.split(1))))
+            return all(map(agree, self._module(pair).split(1), map(self._module, pair.split(1)), strict=True))
         return False
 
     def tolerance(self, logits: Tensor) -> Tensor:

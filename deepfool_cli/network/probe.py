@@ -21,7 +21,7 @@ class Probe:
     _images: Tensor  # ... and this probe's images among those
 
     @classmethod
-    def at(cls, network: Network, levels: Tensor) -> "Probe":
+    def at(cls, network: Network, levels: Tensor) -> Probe:
         graph, rows = network.run(levels), torch.arange(len(levels), device=levels.device)
         # A model that branches may call more activations than it did on the test image, or fewer.
         activations = levels.new_zeros(len(levels), network.activation_count, WATCHED_UNITS)
@@ -29,7 +29,7 @@ class Probe:
             activations[:, : len(watched)] = torch.stack(watched, 1)[: len(levels)]
         return cls(network, graph.logits, activations, graph, rows, torch.zeros_like(rows), rows)
 
-    def __getitem__(self, rows: list[int]) -> "Probe":
+    def __getitem__(self, rows: list[int]) -> Probe:
         if len(rows) == len(self._rows):
             return self
         own = (self.logits[rows], self.activations[rows], self._graph, self._rows[rows])
@@ -39,7 +39,7 @@ class Probe:
     def gradients_taken(self) -> Tensor:
         return self._counts[self._images]
 
-    def shifted(self, shift: Tensor) -> "Probe":
+    def shifted(self, shift: Tensor) -> Probe:
         """A pass at a nearby point, whose gradients count as this one's."""
         levels = (self._graph.levels[self._rows] + shift).abs()  # reflected at black, and then at white
         nearby = Probe.at(self.network, 255 - (255 - levels).abs())

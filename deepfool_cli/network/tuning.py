@@ -30,7 +30,7 @@ class Answer(NamedTuple):
     logits: Tensor
     gradient: Tensor  # of the gap between the first and the last class
 
-    def matches(self, expected: "Answer") -> bool:
+    def matches(self, expected: Answer) -> bool:
         """A model can be flat at the test image, and then its copy must be too."""
         ours, theirs = self.gradient.flatten().double(), expected.gradient.flatten().double()
         aligned = ours @ theirs >= MIN_GRADIENT_COSINE * ours.norm() * theirs.norm()

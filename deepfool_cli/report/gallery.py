@@ -52,7 +52,7 @@ def gallery(runs: Sequence[StoredRun]) -> dict[str, Any]:
     urls: dict[bytes, int] = {}  # runs with the same preprocessing share a source
     with ThreadPoolExecutor(min(cores(), 4)) as pool:
         sources = _sources_to_picture(runs, list(listed))
-        drawn = pool.map(lambda image: list(map(pictures, runs, [image] * len(runs), sources[image])), sources)
+        drawn = pool.map(lambda image: [pictures(run, image, sources[image][n]) for n, run in enumerate(runs)], sources)
         for image, in_each_run in zip(sources, drawn, strict=True):
             files = {item for found in in_each_run for item in found if isinstance(item, bytes)} - urls.keys()
             if (room := room - sum(150 + len(file) * 4 // 3 for file in files)) < 0:

@@ -120,4 +120,4 @@ def _attack(run: Figures) -> str:
 
 def _aligned(table: Table) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    return ["   ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in table]

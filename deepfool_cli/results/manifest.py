@@ -32,7 +32,7 @@ class ModelIdentity:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     class_names: list[str] = field(default_factory=list)
 
-    def differences(self, other: "ModelIdentity") -> list[str]:
+    def differences(self, other: ModelIdentity) -> list[str]:
         """What this one has in place of the other's, in words. With none, they are the same model."""
         differs = {
             "other weights": self.weights_sha256 != other.weights_sha256,
@@ -98,7 +98,7 @@ class Manifest:
         return json.dumps(content, indent=2, default=asdict).encode() + b"\n"
 
     @classmethod
-    def read(cls, folder: str) -> "Manifest":
+    def read(cls, folder: str) -> Manifest:
         """What is newer than the run takes its default."""
         path = os.path.join(folder, MANIFEST)
         try:

@@ -43,7 +43,7 @@ class Row(NamedTuple):
     input_sha256: str | None = None
     gradient_check: str | None = None
 
-    def rounded(self) -> "Row":
+    def rounded(self) -> Row:
         """To the seven digits that float32 can vouch for."""
         values: Iterable[Any] = (float(f"{value:.7g}") if isinstance(value, float) else value for value in self)
         return Row(*values)
@@ -72,7 +72,7 @@ def csv_header() -> str:
 
 
 def csv_line(row: Row) -> str:
-    return _line(map(_cell, COLUMNS, row))
+    return _line(map(_cell, COLUMNS, row, strict=True))
 
 
 def parse_line(line: str) -> Row:

@@ -28,7 +28,7 @@ class StoredRun:
         return not self.settings.evaluates or self.manifest.search_version == 1
 
     @classmethod
-    def read(cls, folder: str) -> "StoredRun":
+    def read(cls, folder: str) -> StoredRun:
         manifest, rows = Manifest.read(folder), read_rows(os.path.join(folder, RESULTS))
         return cls(folder, manifest, rows, how_unfinished(len(rows), manifest.inputs, manifest.listed))
 

@@ -37,7 +37,7 @@ class OutputFolder:
         self.ledger = Ledger(self._real)
         self._images = OutputFiles(self._real)
 
-    def __enter__(self) -> "OutputFolder":
+    def __enter__(self) -> OutputFolder:
         if os.path.lexists(self.path) and not os.path.isdir(self.path):
             raise UsageError(f"{self.path} is a file, but the output must be a folder")
         self._is_new, self._joined = not os.path.exists(self._real), False

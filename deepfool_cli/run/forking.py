@@ -15,7 +15,7 @@ import torch
 from ..errors import DeepFoolError
 
 Take = Callable[[int], dict[int, Any] | None]  # see `Inbox.take`
-Rounds = Generator[dict[int, Any], None, None]  # the results of each, by their tickets
+Rounds = Generator[dict[int, Any]]  # the results of each, by their tickets
 Work = Callable[[Take], Rounds]
 
 

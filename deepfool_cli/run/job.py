@@ -138,7 +138,7 @@ class Job:
             raise UsageError(f"none of the inputs exists, such as {next(iter(met))}, so nothing was overwritten")
         return at_hand
 
-    def _arriving(self, to_do: Iterator[Input], folder: OutputFolder, setup: "Setup") -> Iterator[Input]:
+    def _arriving(self, to_do: Iterator[Input], folder: OutputFolder, setup: Setup) -> Iterator[Input]:
         """The rest of a stream. Withdrawing a row rewrites results.csv, so that is done once for all that changed."""
         for item in to_do:
             if folder.ledger.has_image(item.path):
@@ -146,7 +146,7 @@ class Job:
                 folder.withdraw([item.path, *filter(self.shard.owns, changed)])
             yield item
 
-    def _load(self, stored: Manifest | None, count: int | None) -> "Setup":
+    def _load(self, stored: Manifest | None, count: int | None) -> Setup:
         # Importing torch makes a great many objects that stay. Searching them for garbage costs half a second.
         gc.disable()
         try:
@@ -163,7 +163,7 @@ class Job:
         self.summary.class_count = len(manifest.model.class_names)
         self.listener.start(count)
 
-    def _attack_into(self, folder: OutputFolder, setup: "Setup", inputs: Iterable[Input]) -> None:
+    def _attack_into(self, folder: OutputFolder, setup: Setup, inputs: Iterable[Input]) -> None:
         folder.publish(self.listing)
         try:
             self._attack(setup, inputs, folder.commit, lambda: folder.publish_if_due(self.listing))
@@ -174,7 +174,7 @@ class Job:
 
     def _attack(
         self,
-        setup: "Setup",
+        setup: Setup,
         inputs: Iterable[Input],
         store: Callable[[Input, Row, bytes | None], Row],
         tick: Callable[[], None] = lambda: None,

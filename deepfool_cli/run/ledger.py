@@ -41,10 +41,10 @@ class Entry(NamedTuple):
         missing = len(COLUMNS) - self.columns
         return csv_line(self.row) if missing < 0 else self.line[:-1] + "," * missing + "\n"
 
-    def with_row(self, row: Row) -> "Entry":
+    def with_row(self, row: Row) -> Entry:
         return self._replace(status=row.status, line=csv_line(row), columns=len(COLUMNS))
 
-    def without_row(self) -> "Entry":
+    def without_row(self) -> Entry:
         return self._replace(status=None, line="", columns=0)
 
 

@@ -36,7 +36,7 @@ class Verifier:
     finder: Finder = field(default_factory=Finder)
 
     @classmethod
-    def open(cls, run: StoredRun, model: str | None, weights: str | None) -> "Verifier":
+    def open(cls, run: StoredRun, model: str | None, weights: str | None) -> Verifier:
         own = run.manifest.request.options
         if model is None and runs_code(own.model):  # a folder is only data
             raise UsageError(f"this run's model can run code; if you trust it, add --model {own.model}")

@@ -59,6 +59,8 @@ def test_a_card_passes_arguments(tmp_path):
 def test_a_saved_model_runs_by_its_file_and_only_from_the_command_line(name, inputs, tmp_path, out):
     if name == "m.pt":
         torch.jit._script.script(tiny()).save(tmp_path / name)
+        with pytest.raises(UsageError, match="not a state dict"):  # weights never run code
+            load_model("resnet18", weights=tmp_path / name)
     else:
         torch.export.save(torch.export.export(tiny(), (batch(1) / 255,)), tmp_path / name)
     options = ("--resize", "16x16", "--mean", "0.5", "--std", "0.2,0.3,0.4")

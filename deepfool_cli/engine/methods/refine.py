@@ -67,7 +67,7 @@ class Descent(Record):
     least_size: Tensor
 
     @classmethod
-    def towards(cls, rival: Tensor) -> "Descent":
+    def towards(cls, rival: Tensor) -> Descent:
         zero = torch.zeros_like(rival, dtype=torch.float32)
         return cls(rival, zero.long(), zero + 1, zero, zero + torch.inf)
 

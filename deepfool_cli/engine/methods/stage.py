@@ -1,7 +1,7 @@
 """What the loop needs from a method."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +11,6 @@ from ..batch import Batch, Survey
 from ..norms import NORMS
 from ..records import Record
 from ..spaces.space import space_for
-
 
 
 class Step(NamedTuple):

@@ -34,7 +34,7 @@ class Source:
         return self.canvas.pixel_subset() if self.canvas else PixelSubset.whole(self.seen)
 
     @classmethod
-    def of(cls, picture: Picture, preprocessing: Preprocessing, settings: Settings, label: int | None) -> "Source":
+    def of(cls, picture: Picture, preprocessing: Preprocessing, settings: Settings, label: int | None) -> Source:
         size = picture.pixels.shape[:2]
         enlargement = prod(preprocessing.resized(*size)) / prod(size) if prod(size) < prod(preprocessing.crop) else 1
         # Robustness is published for the data set's own pixels, so `evaluate` perturbs a small file, not its crop.
@@ -48,7 +48,7 @@ class Source:
         return cls(picture, seen, Canvas(picture, preprocessing, settings.jpeg_quality), label, None, enlargement)
 
     @classmethod
-    def of_input(cls, picture: Picture, settings: Settings, label: int | None) -> "Source":
+    def of_input(cls, picture: Picture, settings: Settings, label: int | None) -> Source:
         """From a picture that already is the model's input."""
         size, canvas = picture.pixels.shape[:2], None
         if settings.jpeg_quality:

@@ -17,7 +17,7 @@ class Band(NamedTuple):
     weights: NDArray[np.float32]
 
     @classmethod
-    def of(cls, matrix: Tensor) -> "Band":
+    def of(cls, matrix: Tensor) -> Band:
         columns = matrix.abs().topk(max(1, int(matrix.count_nonzero(1).max()))).indices
         return cls(columns.numpy(), matrix.gather(1, columns).numpy())
 
@@ -35,7 +35,7 @@ class PixelSubset(NamedTuple):
     weight: float  # turns a sum over the subset into a change in logits
 
     @classmethod
-    def whole(cls, pixels: NDArray[Any]) -> "PixelSubset":
+    def whole(cls, pixels: NDArray[Any]) -> PixelSubset:
         bands = (Band(np.arange(side)[:, None], np.ones((side, 1), np.float32)) for side in pixels.shape[:2])
         return cls(pixels.transpose(1, 2, 0), next(bands), next(bands), 1.0)
 

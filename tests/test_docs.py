@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import skimage.data
-from support import ROOT, batch, environment, long, rows, tiny
+from support import ROOT, batch, environment, rows, tiny
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -27,11 +27,8 @@ def workplace(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize(
-    "page",
-    [PAGES[0], *(long(page) for page in PAGES[1:] if blocks(page))],
-    ids=lambda page: page.name,
-)
+@pytest.mark.long
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page, workplace):
     script = ""
     for language, file_name, text in blocks(page):

@@ -166,6 +166,7 @@ def test_the_shell_completes_options():
     assert process(env=asking).stdout.split() == ["plain,paper"]
 
 
+@pytest.mark.long
 def test_models_are_listed_and_a_fetched_one_runs_with_no_cache(inputs, tmp_path, out):
     listed = deepfool("models", "list").stdout
     assert len({line.partition(":")[0] for line in listed.splitlines()[1:]}) >= 80 and "FEATURES" not in listed

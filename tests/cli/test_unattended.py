@@ -31,7 +31,7 @@ def many(tmp_path_factory):
     return write_pictures(tmp_path_factory.mktemp("many"), [f"{n % 3}/{n:03}.png" for n in range(60)])
 
 
-@pytest.mark.parametrize("seed", [0, 1, *map(long, range(2, 50 if os.environ.get("DEEPFOOL_TEST_ALL") else 4))])
+@pytest.mark.parametrize("seed", [long(0), 1, *map(long, range(2, 50 if os.environ.get("DEEPFOOL_TEST_ALL") else 4))])
 def test_a_killed_run_resumes_whole(seed, many, card, out):
     rng = random.Random(seed)
     options = ("-o", out, "-m", card, "--batch-size", rng.choice([1, 8, 64]), "--print", "jsonl")
@@ -47,6 +47,7 @@ def test_a_killed_run_resumes_whole(seed, many, card, out):
     assert_complete(out, sorted(many.rglob("*.png")))
 
 
+@pytest.mark.long
 def test_a_run_in_batches_stops_on_a_signal_or_a_closed_pipe(card, out, tmp_path):
     np.save(tmp_path / "set.npy", batch(5000).numpy())
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE):

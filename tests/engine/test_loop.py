@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from support import Wrapped, affine, batch, rough, tiny
+from support import Wrapped, affine, batch, long, rough, tiny
 from torch import nn
 
 from deepfool_cli import attack
@@ -36,7 +36,7 @@ def test_every_combination_fools_the_plain_model(options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("form", ["png", "jpeg", "npy"])
+@pytest.mark.parametrize("form", ["png", long("jpeg"), "npy"])
 @pytest.mark.parametrize("norm", [2, "inf"])
 def test_refinement_never_enlarges_and_keeps_to_its_budget(form, norm):
     plain, refined = (attack(tiny(), batch(24, 1), format=form, norm=norm, refine=n, batch_size=1) for n in (0, 12))

@@ -1,6 +1,7 @@
 """From a card to a classifier."""
 
 import os
+import re
 from typing import Any
 
 from ..data.preprocessing import INTERPOLATIONS, Preprocessing
@@ -13,8 +14,10 @@ from .hugging_face import build_transformers
 from .logits import Logits
 from .own_models import ONLY_WEIGHTS, build_custom, imported
 from .own_preprocessing import study
-from .zoo import Built, build_timm, build_torchvision, imagenet_aliases, imagenet_names, torchvision_names
+from .zoo import Built, build_timm, build_torchvision, imagenet_aliases, imagenet_names
 
+IMAGENET_CLASSES = 1000
+WEIGHTS_ENTRY = re.compile(r"DEFAULT|IMAGENET1K_\w+|", re.IGNORECASE)  # as in resnet18:DEFAULT, which names no code
 _KERAS = (
     "is a Keras model. With KERAS_BACKEND=torch, keras.saving.load_model gives a PyTorch module: write a card whose "
     "function returns it, behind a permute to channels-last"
@@ -49,7 +52,7 @@ def load(card: Card, progress: bool = False) -> Classifier:
         )
     if len(names) != logits.class_count or card.classes in (FOLDERS, INDICES):
         names, aliases = (), ()
-    if names == imagenet_names():
+    if len(names) == IMAGENET_CLASSES and names == imagenet_names():
         aliases = imagenet_aliases()
     return Classifier(
         built.name,
@@ -66,12 +69,12 @@ def load(card: Card, progress: bool = False) -> Classifier:
 
 
 def _build(card: Card, progress: bool) -> Built:
-    family, colon, _ = card.architecture.partition(":")
+    family, colon, rest = card.architecture.partition(":")
     if family == "timm":
         return build_timm(card)
     if family == "hf" or (os.path.isabs(card.architecture) and os.path.isdir(card.architecture)):
         return build_transformers(card)
-    if card.path and (is_model_file(card.architecture) or (colon and family not in torchvision_names())):
+    if card.path and (is_model_file(card.architecture) or (colon and not WEIGHTS_ENTRY.fullmatch(rest))):
         return build_custom(card)
     if advice := OTHER_FILES.get(os.path.splitext(card.architecture)[1].lower()):
         raise UsageError(f"{card.architecture} {advice}")

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torchvision
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -39,12 +38,18 @@ class Built:
     in_half: nn.Module | None = None  # see `Classifier`
 
 
+def _models() -> Any:
+    import torchvision  # which takes two seconds that the user's own model can do without
+
+    return torchvision.models
+
+
 def torchvision_names() -> list[str]:
-    return torchvision.models.list_models(module=torchvision.models)
+    return _models().list_models(module=_models())
 
 
 def imagenet_names() -> tuple[str, ...]:
-    return tuple(torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"])
+    return tuple(_models().ResNet18_Weights.DEFAULT.meta["categories"])
 
 
 def imagenet_aliases() -> tuple[tuple[str, ...], ...]:
@@ -53,7 +58,7 @@ def imagenet_aliases() -> tuple[tuple[str, ...], ...]:
 
 def torchvision_entries(architecture: str) -> dict[str, Any]:
     """An architecture's weights entries that can classify, DEFAULT among them."""
-    entries = torchvision.models.get_model_weights(architecture).__members__
+    entries = _models().get_model_weights(architecture).__members__
     return {name: entry for name, entry in entries.items() if entry.meta.get("categories")}
 
 
@@ -89,7 +94,7 @@ def build_torchvision(card: Card, progress: bool) -> Built:
         options = {"image_size": crop if isinstance(crop, int) else crop[0]}
 
     def construct(class_count: int) -> nn.Module:
-        module = torchvision.models.get_model(architecture, num_classes=class_count, **options | card.arguments)
+        module = _models().get_model(architecture, num_classes=class_count, **options | card.arguments)
         if card.preprocessing.get("channels") == 1:
             _make_first_layer_grey(module)
         return module

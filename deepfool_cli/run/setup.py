@@ -2,12 +2,12 @@
 
 import platform
 from collections.abc import Callable, Iterable
+from importlib import metadata
 from typing import NamedTuple
 
 import numpy
 import PIL
 import torch
-import torchvision
 
 from .. import __version__, machine
 from ..data.decode import Content, pixel_count, read
@@ -57,7 +57,8 @@ class Setup:
         self._workers = Workers(classifier, request.settings, device, batch_size, count, may_fork=True)
 
         files = (card.path, card.classes_file, classifier.weights_file, classifier.code_file, *classifier.other_files)
-        libraries = {library.__name__: library.__version__ for library in (torch, torchvision, PIL, numpy)}
+        libraries = {library.__name__: library.__version__ for library in (torch, PIL, numpy)}
+        libraries["torchvision"] = metadata.version("torchvision")
         self.manifest = Manifest(
             request,
             identity,

@@ -94,7 +94,8 @@ def test_a_failing_write_exits_74_and_a_rerun_completes(limit, many, card, out):
     assert_complete(out, sorted(many.rglob("*.png")))
 
 
-def test_it_runs_quietly_with_no_environment_and_an_idle_rerun_skips_torch(inputs, out):
+def test_it_runs_quietly_with_no_environment_and_an_idle_rerun_skips_torch(tmp_path, out):
+    inputs = write_pictures(tmp_path / "in", ["one.png"], size=(300, 260))
     deepfool("models", "fetch", "resnet18")
     caches = {name: os.environ[name] for name in ("HF_HOME", "TORCH_HOME", "XDG_CACHE_HOME") if name in os.environ}
     closed_port = {"HF_ENDPOINT": "http://127.0.0.1:1"}
@@ -117,3 +118,8 @@ def test_two_torchrun_processes_match_one_even_when_a_rank_fails(many, card, tmp
     assert {".deepfool-0-of-2.lock", ".deepfool-1-of-2.lock"} <= set(os.listdir(tmp_path / "two"))
     one, two = ([(row["input"], row["status"]) for row in rows(tmp_path / name)] for name in ("one", "two"))
     assert one == two and len(two) == 61
+
+
+def test_the_users_own_model_starts_without_torchvision(inputs, card, out):
+    imports = process("attack", inputs, "-o", out, "-m", card, env=environment(PYTHONPROFILEIMPORTTIME="1")).stderr
+    assert " torch\n" in imports and "torchvision" not in imports

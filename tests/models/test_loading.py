@@ -13,6 +13,7 @@ import torch
 import torchvision
 from safetensors.torch import save_file
 from support import Wrapped, batch, environment, picture, tiny
+from torchvision.transforms.functional import normalize
 
 from deepfool_cli import attack, load_model
 from deepfool_cli.errors import UsageError
@@ -36,6 +37,7 @@ def training_checkpoint(state):
     return {"model": state, "model_ema": prefixed("module.", state), "optimizer": optimizer, **extras}
 
 
+PRESET = torchvision.models.ResNet18_Weights.DEFAULT.transforms()
 WAYS_TO_SAVE = {
     "bare.pth": lambda state: state,
     "bare.safetensors": lambda state: state,
@@ -49,19 +51,20 @@ WAYS_TO_SAVE = {
 }
 
 
-@pytest.fixture(scope="module")
-def expected(seven_classes):
-    preset = torchvision.models.ResNet18_Weights.DEFAULT.transforms()
-    return attack(seven_classes, batch(1, side=224), mean=preset.mean, std=preset.std)
-
-
 @pytest.mark.parametrize("name", WAYS_TO_SAVE)
-def test_a_checkpoint_gives_the_same_result_however_it_was_saved(name, seven_classes, expected, tmp_path):
+def test_a_checkpoint_gives_the_same_model_however_it_was_saved(name, seven_classes, tmp_path):
     save = save_file if name.endswith("safetensors") else torch.save
     save(WAYS_TO_SAVE[name](seven_classes.state_dict()), tmp_path / name)
-    classifier, x = load_model("resnet18", weights=tmp_path / name), batch(1, side=224)
+    classifier, x = load_model("resnet18", weights=tmp_path / name), batch(1, side=224) / 255
     assert classifier.class_names == tuple("0123456")
-    assert expected.success.all() and torch.equal(attack(classifier, x).images, expected.images)
+    assert torch.equal(classifier.module(x), seven_classes(normalize(x, PRESET.mean, PRESET.std)))
+
+
+def test_a_checkpoint_gives_the_result_of_the_model_that_it_was_saved_from(seven_classes, tmp_path):
+    torch.save(seven_classes.state_dict(), tmp_path / "w.pth")
+    expected = attack(seven_classes, x := batch(1, side=224), mean=PRESET.mean, std=PRESET.std)
+    found = attack(load_model("resnet18", weights=tmp_path / "w.pth"), x)
+    assert expected.success.all() and torch.equal(found.images, expected.images)
 
 
 @pytest.mark.parametrize(

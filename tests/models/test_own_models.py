@@ -158,11 +158,12 @@ def test_the_transfer_learning_tutorial_needs_no_file_by_hand(tmp_path):
     data = torchvision.datasets.ImageFolder(folder, transforms.Compose(steps))
     x, y = torch.stack([image for image, _ in data]), torch.tensor(data.targets)
     model = load_model().module.module.requires_grad_(False)
-    model.fc = nn.Linear(512, 2)
+    model.fc = nn.Identity()
+    features, model.fc = model(x), nn.Linear(512, 2)
     optimizer = torch.optim.SGD(model.fc.parameters(), 0.002)
     for _ in range(15):
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x), y).backward()
+        nn.functional.cross_entropy(model.fc(features), y).backward()
         optimizer.step()
     torch.save(model.state_dict(), tmp_path / "best.pt")
     options = "--labels folders --resize 72 --crop 64 --mean 0.4 --std 0.3 --radius l2:0.1 --json"

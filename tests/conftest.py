@@ -5,6 +5,8 @@ import pytest
 import torch
 from support import TINY_CARD, write_pictures
 
+from deepfool_cli import machine
+
 # A download that stalls should fail its test. And the hub's client overflows on a limit that is meant as "never".
 os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"
 
@@ -17,6 +19,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "data" in item.fixturenames:
             item.add_marker(pytest.mark.long)
+
+
+@pytest.fixture(autouse=True)
+def thread_count(request, monkeypatch):
+    """Tests already run side by side, and on tiny models a second thread only waits for the first."""
+    if not any(map(request.node.get_closest_marker, ("threads", "long"))):
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(machine.cores())
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.quick
 
 
 @pytest.mark.parametrize("options", [{}, {"size": "model", "refine": 3}, {"format": "jpeg"}])
+@pytest.mark.threads
 def test_the_api_and_the_command_agree(options, attack, inputs, card, out):
     attack(inputs, batch_size=3, **options)
     images = [Image.open(row["input"]) for row in rows(out)]
@@ -36,6 +37,7 @@ def global_settings():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.threads
 def test_the_callers_model_and_settings_are_left_as_found(dtype, context, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), nn.Dropout(), tiny()).to(dtype).train()
@@ -118,6 +120,7 @@ def test_bad_input_is_a_value_error_that_says_what_to_do(images, options, messag
     ],
     ids=["compiled", "frozen", "exported", "exported module", "function"],
 )
+@pytest.mark.threads
 def test_a_model_in_another_form_is_fooled(dress):
     result = deepfool_cli.attack(dress(tiny()), batch(5))
     assert result.success.all() and tiny()(result.images / 255).argmax(1).tolist() == result.adv_class.tolist()

@@ -89,6 +89,7 @@ def test_a_loaded_model_gives_crops_of_large_pictures_and_small_ones_in_their_ow
     assert [tuple(image.shape) for image in result.images] == [(3, 16, 16), (3, 9, 8)] and not result.robust.any()
 
 
+@pytest.mark.threads
 def test_a_loader_is_read_as_the_work_goes_on_and_no_image_is_kept(monkeypatch):
     from deepfool_cli.engine.spaces.source import Source
 
@@ -107,6 +108,7 @@ def test_a_loader_is_read_as_the_work_goes_on_and_no_image_is_kept(monkeypatch):
     assert result.images is None and len(result.robust) == len(most) == 600 and max(most) < 60
 
 
+@pytest.mark.threads
 def test_it_can_follow_each_epoch_and_leaves_the_training_as_it_was():
     def trained(evaluates):
         torch.manual_seed(0)

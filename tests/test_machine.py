@@ -2,6 +2,8 @@ import pytest
 
 from deepfool_cli import machine
 
+pytestmark = pytest.mark.threads
+
 GIB = 1 << 30
 
 

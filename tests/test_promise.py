@@ -16,6 +16,8 @@ from support import ROOT, deepfool, long, rows
 from torchvision import transforms
 from torchvision.io import decode_image
 
+pytestmark = pytest.mark.threads
+
 
 def stock(name):
     model = torchvision.models.get_model(name).eval()

@@ -41,6 +41,7 @@ def test_stdout_holds_only_rows_whatever_the_model_prints(inputs, tmp_path):
     assert done.stderr == ""
 
 
+@pytest.mark.threads
 def test_a_slow_producer_gets_each_result_at_once(inputs, card, tmp_path):
     with start("attack", "--files-from", "-", "-o", "out", "-m", card, "--print", "path", cwd=tmp_path) as run:
         for count, name in enumerate(["in/four.png", "in/a/one.png"], 1):
@@ -63,6 +64,7 @@ main()
 """
 
 
+@pytest.mark.threads
 def test_a_failing_worker_ends_a_stream_that_is_still_open(inputs, card, out):
     command = [sys.executable, "-c", FAILING_WORKER, "attack", "--files-from", "-", "-o", out, "-m", card]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -25,6 +25,8 @@ from support import (
     write_pictures,
 )
 
+pytestmark = pytest.mark.threads
+
 
 @pytest.fixture(scope="module")
 def many(tmp_path_factory):

@@ -155,6 +155,7 @@ def test_cuda_means_torchs_current_device(monkeypatch):
     assert devices.choose_device("cuda") == torch.device("cuda", 2)
 
 
+@pytest.mark.threads
 def test_workers_with_batches_repeat_themselves(card):
     first, second = (attack(load_model(card), batch(200), format="npy") for _ in range(2))
     assert torch.equal(first.images, second.images)

@@ -162,6 +162,7 @@ def test_a_wrong_label_or_the_target_itself_costs_nothing():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [None, 1, 7])
+@pytest.mark.threads
 def test_an_image_that_the_model_raises_on_gets_an_error_and_the_rest_go_on(batch_size):
     def picky(x):
         if (x.flatten(1).amax(1) == 0).any():

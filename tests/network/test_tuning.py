@@ -25,6 +25,7 @@ EVERY_ARCHITECTURE = torchvision.models.list_models(module=torchvision.models)
 
 @pytest.mark.parametrize("seed", range(40))
 @pytest.mark.parametrize("kind", [Convolution, PackedConvolution])
+@pytest.mark.threads
 def test_a_tuned_convolution_matches_torch_both_ways(kind, seed):
     rng = random.Random(seed)
     groups = rng.choice([1, 1, 3])
@@ -118,6 +119,7 @@ class KeepsState(nn.Module):
         return self.model(self.x)
 
 
+@pytest.mark.threads
 def test_workers_do_not_share_what_a_model_keeps_on_itself(monkeypatch):
     monkeypatch.setattr("deepfool_cli.api.preparation.UNTUNED_VALUES", 0)
     result = attack(KeepsState(), batch(12), batch_size=1)
@@ -135,6 +137,7 @@ def test_workers_do_not_share_what_a_model_keeps_on_itself(monkeypatch):
         lambda x: (x - x.min()) / (x.max() - x.min()),
     ],
 )
+@pytest.mark.threads
 def test_a_model_that_mixes_its_batch_gets_one_image_at_a_time(scale, fixed_batch):
     model = Wrapped(tiny(), scale)
     images = torch.cat([batch(1, seed) // (1 + seed % 3) + 20 * (seed % 3) for seed in range(12)])

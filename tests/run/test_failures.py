@@ -23,6 +23,8 @@ from torchvision.datasets import ImageFolder
 from deepfool_cli.errors import WriteError
 from deepfool_cli.run.folder import OutputFolder
 
+pytestmark = pytest.mark.threads
+
 
 def test_the_output_opens_as_an_image_folder(attack, inputs, out):
     attack(inputs / "a", inputs / "b")

@@ -41,6 +41,7 @@ def test_the_output_mirrors_the_input_with_every_column(attack, inputs, out):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 3])
+@pytest.mark.threads
 def test_the_same_command_twice_gives_the_same_bytes(batch_size, attack, tmp_path):
     inputs = write_pictures(tmp_path / "in", [f"{number}.png" for number in range(20)])
     for name in "ab":

@@ -18,6 +18,8 @@ from deepfool_cli.errors import DeepFoolError
 from deepfool_cli.run import forking, inbox, workers
 from deepfool_cli.run.inbox import Inbox, Task
 
+pytestmark = pytest.mark.threads
+
 can_fork = pytest.mark.skipif(
     sys.platform != "linux" or machine.cores() < 2 or torch.cuda.is_available(), reason="nothing is forked here"
 )

@@ -243,3 +243,13 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+@contextmanager
+def piped(text):
+    """The path of a real pipe that holds this."""
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        with open(writing, "w") as pipe:
+            pipe.write(text)
+        yield f"/dev/fd/{reading}"

@@ -56,7 +56,9 @@ def test_the_figure_is_the_models_accuracy_on_the_images_that_come_back(case):
 
 FORMS = {
     "loader": lambda x, y: [DataLoader(TensorDataset(x, y), 16)],
-    "loader with workers": lambda x, y: [DataLoader(TensorDataset(x, y), 16, num_workers=1)],
+    "loader with workers": lambda x, y: [
+        DataLoader(TensorDataset(x, y), 16, num_workers=1, multiprocessing_context="fork")
+    ],
     "loader of dicts": lambda x, y: [DataLoader([{"label": b, "image": a} for a, b in zip(x, y, strict=True)], 9)],
     "dataset": lambda x, y: [TensorDataset(x, y)],
     "dataset of pictures": lambda x, y: [

@@ -1,8 +1,6 @@
 """Checking the caller's images, model and labels, and turning them into what the engine takes."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,7 +15,7 @@ from ..data.preprocessing import Preprocessing
 from ..errors import UsageError
 from ..models.classifier import Classifier
 from ..models.logits import Logits
-from ..models.own_models import Exported
+from ..models.wrappers import Exported, unwrapped
 
 Images = Tensor | NDArray[Any] | Image.Image | Sequence[Image.Image]
 Classes = Sequence[int | str] | Tensor | NDArray[Any]
@@ -67,7 +65,7 @@ def as_module(model: Any) -> nn.Module:
     if isinstance(model, fx.GraphModule) and "eval" in vars(model):  # an exported graph has its eval() disabled
         return Exported(model)
     if isinstance(model, nn.Module):
-        return getattr(model, "_orig_mod", model)  # a compiled backward pass can run only once
+        return unwrapped(model)
     if not callable(model) or isinstance(model, type):
         raise UsageError(f"the model must be a module, a function or from load_model, not {type(model).__name__}")
     return _Function(model)
@@ -85,22 +83,12 @@ class _Function(nn.Module):
         return self.function(images)
 
 
-@contextmanager
-def borrowed(module: Any, device: torch.device) -> Iterator[Any]:
-    """The module in eval mode, float32 and on `device`, with the caller's left as it was."""
-    tensors = [*module.parameters(), *module.buffers()]
-    if any(t.device != device or (t.is_floating_point() and t.dtype != torch.float32) for t in tensors):
-        module = copy.deepcopy(module).to(device, torch.float32)
-    modes = [(layer, layer.training) for layer in module.modules() if hasattr(layer, "training")]
-    try:
-        yield module.eval()
-    finally:
-        for layer, training in modes:
-            layer.training = training
-
-
 def plain_classifier(
-    module: nn.Module, pictures: list[Picture], mean: Sequence[float] | None, std: Sequence[float] | None
+    module: nn.Module,
+    pictures: list[Picture],
+    mean: Sequence[float] | None,
+    std: Sequence[float] | None,
+    device: torch.device | None = None,
 ) -> Classifier:
     if len({picture.pixels.shape for picture in pictures}) > 1:
         raise UsageError("a plain module has no resize, so the images must all be the same size")
@@ -110,7 +98,7 @@ def plain_classifier(
     if not len(means) == len(deviations) == channels:
         raise UsageError(f"mean and std need one value for each of the {channels} channels")
     preprocessing = Preprocessing((height, width), (height, width), "bilinear", means, deviations)
-    logits = Logits(module, preprocessing)
+    logits = Logits(module, preprocessing, device=device)
     return Classifier(type(module).__name__, logits, preprocessing, tuple(map(str, range(logits.class_count))))
 
 

@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from ..engine.spaces.source import Source
 from ..errors import UsageError
 from ..models.classifier import Classifier
+from ..models.logits import device_of
 from ..network.devices import choose_device
 from ..run.workers import SMALL_INPUT_VALUES, Workers
 from ..settings import Settings
-from .arguments import Classes, as_module, as_pictures, borrowed, plain_classifier
+from .arguments import Classes, as_module, as_pictures, plain_classifier
+from .borrowing import borrowed, in_turn
 
 Model = nn.Module | Classifier | Callable[[Tensor], Any]
 UNTUNED_VALUES = 256 * 3 * 32 * 32
@@ -70,19 +72,19 @@ def prepared(
     if isinstance(model, Classifier) and (mean is not None or std is not None):
         raise UsageError("a model from load_model normalises its own input, so it takes no mean or std")
 
-    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+    with in_turn(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         if isinstance(model, Classifier):
             are_inputs = isinstance(images, Tensor) and images.shape[2:] == model.preprocessing.crop and not keeps_size
             chosen = choose_device(device)
         else:
             are_inputs = True
-            chosen = choose_device(device or next((weight.device for weight in model.parameters()), "cpu"))
+            chosen = choose_device(device or device_of(model) or getattr(images, "device", "cpu"))
         with borrowed(model.module if isinstance(model, Classifier) else model, chosen) as module:
             if isinstance(model, Classifier):
                 classifier = replace(model, module=module)
             else:
                 examples = images[:1] if isinstance(images, Tensor) else images
                 pictures = as_pictures(examples, None, rounded=True, white_level=settings.white_level)
-                classifier = plain_classifier(module, pictures, mean, std)
+                classifier = plain_classifier(module, pictures, mean, std, chosen)
             settings = replace(settings, size="model") if are_inputs else settings
             yield Prepared(classifier, settings, chosen, batch_size, not isinstance(model, Classifier), are_inputs)

@@ -1,5 +1,6 @@
 """What the API returns."""
 
+from collections import Counter
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -42,6 +43,11 @@ class Result:
     status: tuple[Status, ...]
     messages: tuple[str | None, ...]
     jpeg_files: tuple[bytes | None, ...]  # with format "jpeg", since encoding the images again would differ
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{count} {status.replace('_', ' ')}" for status, count in Counter(self.status).items())
+        size = f"; mean l2 {self.l2[self.success].mean():.4g}" if self.success.any() else ""
+        return f"Result({counts}{size})"
 
 
 def pixels_of(source: Source, outcome: Outcome, settings: Settings) -> NDArray[Any]:

@@ -4,6 +4,7 @@ import logging
 
 import click
 
+from .options import Unambiguous
 from .streams import console
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def list_models() -> None:
         log.info("--model also takes timm:NAME, or a model card for your own code")
 
 
-@models.command()
+@models.command(cls=Unambiguous)
 @click.argument("name")
 @click.option(
     "--to", "folder", type=click.Path(file_okay=False), metavar="DIR", help="Also copy them here, with a card."

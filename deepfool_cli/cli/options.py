@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -24,7 +25,19 @@ class Option(click.Option):
         self.heading = heading
 
 
-class Command(click.Command):
+class Unambiguous(click.Command):
+    """Click would let the last of a repeated option win, in silence."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for param, count in Counter(given).items():
+            takes_one = isinstance(param, click.Option) and not param.multiple and not param.is_flag
+            if count > 1 and takes_one and not ctx.resilient_parsing:
+                raise click.UsageError(f"{max(param.opts, key=len)} is given {count} times, but takes one value")
+        return super().parse_args(ctx, args)
+
+
+class Command(Unambiguous):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for heading in HEADINGS:
             options = (param for param in self.get_params(ctx) if getattr(param, "heading", RUNNING) == heading)

@@ -31,6 +31,7 @@ class RowPrinter(Listener):
     def __init__(self, out: Console, style: str | None = None, null: bool = False, folder: str | None = None) -> None:
         self._out, self._style, self._folder = out, style, folder
         self._path_end = "\0" if null else "\n"
+        self._flat_rows = 0
 
     def start(self, total: int | None) -> None:
         self._level = logging.INFO if total and total <= HANDFUL else logging.DEBUG
@@ -41,7 +42,9 @@ class RowPrinter(Listener):
 
     def row(self, row: Row) -> None:
         self._out.advance()
-        log.log(logging.WARNING if row.status == "error" else self._level, "%s", describe(row))
+        self._flat_rows += (is_flat := row.gradient_check == "flat")
+        is_news = row.status == "error" and not (is_flat and self._flat_rows > 1)  # that fault is the model's
+        log.log(logging.WARNING if is_news else logging.DEBUG if is_flat else self._level, "%s", describe(row))
         if self._folder and row.output:
             row = row._replace(output=os.path.join(self._folder, row.output))
         if self._style == "csv":
@@ -70,8 +73,8 @@ class RowPrinter(Listener):
             facts.append(f"mean l2 {summary.l2_sum / fooled:.4g}")
         if total := summary.statuses.total():
             facts.append(f"{summary.seconds:.1f} s, {total / summary.seconds:.3g} images/s")
-        if unlabelled := job.listing.missing_from_table:
-            log.warning("%d of the inputs have no row in the labels table, so they have no label", unlabelled)
+        if unlabelled := job.listing.unlabelled:
+            log.warning("%d of the inputs have no label, such as %s", len(unlabelled), unlabelled[0])
         if self._folder:
             facts.append(f"results in {os.path.join(self._folder, RESULTS)}")
         log.info("%s", "; ".join(facts))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ..errors import ImageError
+from .options import Unambiguous
 from .streams import Console, console, one_line
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-@click.command()
+@click.command(cls=Unambiguous)
 @click.argument("folder", type=click.Path(), metavar="OUT")
 @click.option("-m", "--model", metavar="MODEL", help="The run's own card, or another model to measure transfer to.")
 @click.option("--weights", type=click.Path(), metavar="FILE", help="The checkpoint, if it has moved or is another.")

@@ -17,7 +17,7 @@ from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 from ..disk import extension
 from ..errors import ImageError, reason
 from . import depth
-from .kinds import CAMERA_RAW
+from .kinds import CAMERA_RAW, why_not_an_image
 
 MAX_PIXELS = 120_000_000
 MAX_ASPECT = 100
@@ -88,8 +88,10 @@ def open_image(source: str | bytes | IO[bytes]) -> Image.Image:
     with _as_image_error():
         if isinstance(source, str):
             _check_regular_file(source)
-        # TGA has no signature, so it comes last.
-        image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=(*FORMATS, "TGA"))
+        try:  # TGA has no signature, so it comes last
+            image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=(*FORMATS, "TGA"))
+        except UnidentifiedImageError as error:
+            raise ImageError(why_not_an_image(_start_of(source))) from error
     try:
         if DNG_VERSION in getattr(image, "tag_v2", ()) or (isinstance(source, str) and extension(source) in CAMERA_RAW):
             raise ImageError("a camera's RAW file, of which only the preview can be read; export it first")
@@ -98,6 +100,13 @@ def open_image(source: str | bytes | IO[bytes]) -> Image.Image:
         image.close()
         raise
     return image
+
+
+def _start_of(source: str | bytes | IO[bytes]) -> bytes:
+    if not isinstance(source, str):
+        return source if isinstance(source, bytes) else b""
+    with open(source, "rb") as file:
+        return file.read(16)
 
 
 def pixel_count(data: Content) -> int:
@@ -159,8 +168,6 @@ def _as_image_error() -> Iterator[None]:
         yield
     except ImageError:
         raise
-    except UnidentifiedImageError as error:
-        raise ImageError("not a JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP, GIF, PPM, TGA or JPEG 2000 image") from error
     except Image.DecompressionBombError as error:
         raise ImageError(f"past the limit of {MAX_PIXELS // 10**6} megapixels") from error
     except Exception as error:  # decoders report damaged data with a dozen exception types

@@ -1,28 +1,33 @@
 """From the paths that a user gives to inputs, in order, and with their names in the output folder."""
 
 import io
+import logging
 import os
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 
 from ..disk import extension, file_stamp
-from ..errors import UsageError, failing_as
+from ..errors import ImageError, UsageError, failing_as, some_of
 from ..results.manifest import is_run_folder
-from .inputs import DATASET, MEMBER, Dataset, Input, Member
-from .kinds import has_image_extension, is_hidden, is_image
+from .inputs import DATASET, MEMBER, Dataset, Input, Member, NoImagesError
+from .kinds import CAMERA_RAW, has_image_extension, is_hidden, is_image, is_note
+
+log = logging.getLogger(__name__)
 
 MOST_OPEN_DATASETS = 64
 
 
 class Finder:
-    """Walks each real folder once, and counts what it passes over."""
+    """Walks each real folder once. It counts what it passes over, and warns of any of that which may hold pictures."""
 
     def __init__(self, output_folder: str | None = None) -> None:
         self.passed_over = Counter[str]()
         self._output_folder = output_folder and os.path.realpath(output_folder)
         self._walked = set[str]()
+        self._to_warn_of = defaultdict[str, list[str]](list)  # paths, by the reason
         self._open = lru_cache(MOST_OPEN_DATASETS)(_open_dataset)
 
     def named(self, arguments: Sequence[str]) -> Iterator[Input]:
@@ -37,42 +42,65 @@ class Finder:
         if len(paths) == 1 and is_dataset(paths[0]):  # alone, a data set is mirrored as a folder is
             folders = paths
         root = os.path.commonpath(folders or [os.sep])
-        return (item for path in paths for item in self._under(path, root))
+        return self._all_under(paths, root)
 
     def listed(self, stream: io.BufferedIOBase, separator: bytes) -> Iterator[Input]:
         """As they arrive. They are named from the current directory, or from the root if they lie outside it."""
         for entry in filter(bytes.strip, _entries(stream, separator)):
             self._walked.clear()  # a stream may name a folder again, for what is new in it
-            yield from self._under(_absolute(os.fsdecode(entry)), os.getcwd())
+            yield from self._all_under([_absolute(os.fsdecode(entry))], os.getcwd())
 
-    def at(self, path: str, name: str = "") -> Input:
+    def at(self, path: str) -> Input:
         """The one input that a user or a row names. It need not exist."""
         match = MEMBER.fullmatch(path) if "#" in path else None
         if not match or os.path.lexists(path):
-            return Input(path, name, file_stamp(path))
+            return Input(path, "", file_stamp(path))
         stamp = file_stamp(match["file"])
         member = Member(match["dataset"], match["member"], partial(self._open, match["dataset"], *stamp))
-        return Input(path, name, stamp, member=member)
+        return Input(path, "", stamp, member=member)
 
-    def _under(self, path: str, root: str) -> Iterator[Input]:
-        def name(place: str) -> str:
-            return place.removeprefix(prefix).lstrip(os.sep)
-
+    def _all_under(self, paths: list[str], root: str) -> Iterator[Input]:
         prefix = os.path.join(root, "")
-        if os.path.isdir(path):
-            inside = os.path.join(os.path.realpath(path), "")
-            yield from (Input(file, name(file), file_stamp(file)) for file in self._walk(path, inside))
-        elif file := is_dataset(path):
-            stamp = file_stamp(file)
-            reopen = partial(self._open, path, *stamp)
-            dataset = reopen()
-            self.passed_over += dataset.passed_over
-            for key, label in dataset.members.items():
-                place = os.path.join(path, dataset.name(key))
-                yield Input(f"{path}#{key}", name(place), stamp, label, Member(path, key, reopen))
-        else:
-            item = self.at(path, name(path))
-            yield item._replace(label=item.member.open().members.get(item.member.name)) if item.member else item
+        for path in paths:
+            for place, item in self._under(path):
+                yield item._replace(name=place.removeprefix(prefix).lstrip(os.sep))
+        for why, passed_over in self._to_warn_of.items():
+            log.warning("passed over %s: %s", some_of(passed_over, 8), why)
+        self._to_warn_of.clear()
+
+    def _under(self, path: str) -> Iterator[tuple[str, Input]]:
+        """Each input, after its place: the path that it would have if data sets were folders."""
+        if not os.path.isdir(path):
+            yield from self._members(path) if is_dataset(path) else [(path, self.at(path))]
+            return
+        for file in self._walk(path, os.path.join(os.path.realpath(path), "")):
+            if extension(file) != ".parquet" or not os.path.isfile(file):
+                yield file, Input(file, "", file_stamp(file))
+                continue
+            try:
+                yield from self._members(file)
+            except NoImagesError:
+                self._pass_over(file, "a table with no images in it")
+
+    def _members(self, path: str) -> Iterator[tuple[str, Input]]:
+        stamp = file_stamp(is_dataset(path) or path)
+        reopen = partial(self._open, path, *stamp)
+        dataset = reopen()
+        for key in dataset.passed_over:
+            self._pass_over(f"{path}#{key}", "only the images that are stored in an archive itself are read")
+        for key in dataset.members:
+            member = Member(path, key, reopen)
+            yield os.path.join(path, dataset.name(key)), Input(f"{path}#{key}", "", stamp, member=member)
+
+    def _pass_over(self, path: str, why: str = "not an image of a kind that can be read") -> None:
+        name = re.split("[/#]", path)[-1]
+        self.passed_over[extension(name) or "no extension"] += 1
+        if extension(name) in CAMERA_RAW:
+            why = "a camera's RAW file must be exported first"
+        elif extension(name) != ".parquet" and is_dataset(path):
+            why = "such a data set is read only if you name it"
+        if not is_note(name):
+            self._to_warn_of[why].append(path)
 
     def _walk(self, folder: str, root: str) -> Iterator[str]:
         """In name order. A folder that cannot be listed is yielded too, so that it gets an error row."""
@@ -90,10 +118,10 @@ class Finder:
             if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
                 if self._is_walked_into(entry, root):
                     yield from self._walk(entry.path, root)
-            elif _is_image_file(entry.path):
+            elif _is_image_file(entry.path) or extension(entry.name) == ".parquet":
                 yield entry.path
             else:
-                self.passed_over[extension(entry.name) or "no extension"] += 1
+                self._pass_over(entry.path)
 
     def _is_walked_into(self, folder: os.DirEntry[str], root: str) -> bool:
         real = os.path.realpath(folder)
@@ -123,7 +151,13 @@ def _open_dataset(path: str, *stamp: object) -> Dataset:
     file, kind = match["file"], match["kind"].lower()
     if match["array"] and kind != "npz":
         raise UsageError(f"{path}: only an .npz file has parts to choose from")
-    with failing_as(UsageError, f"cannot read {file}"):
+    with failing_as(UsageError, f"cannot read {file}", OSError), open(file, "rb") as opened:
+        if not opened.read(1):
+            raise UsageError(f"{file} is empty")
+    with (
+        failing_as(UsageError, f"{file} is cut short or damaged, or is no {kind} file"),
+        failing_as(UsageError, f"the images in {file}", ImageError),
+    ):
         if kind in ("npz", "npy"):
             return Arrays(file, match["array"])
         return Parquet(file) if kind == "parquet" else Zip(file) if kind == "zip" else Tar(file)

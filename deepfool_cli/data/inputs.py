@@ -4,12 +4,12 @@ import hashlib
 import os
 import re
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from ..disk import Stamp
-from ..errors import ImageError, failing_as
+from ..errors import ImageError, UsageError, failing_as
 
 if TYPE_CHECKING:  # a rerun with nothing to do imports neither NumPy nor Pillow
     from .decode import Content
@@ -21,17 +21,57 @@ DATASET = re.compile(_FILE, re.I | re.S)
 MEMBER = re.compile(f"(?P<dataset>{_FILE})#(?P<member>.+)", re.I | re.S)
 
 
+class NamedClass(str):
+    """A label from a data set that lists its classes: the name, with its place in that list."""
+
+    place: int
+    among: tuple[str, ...]
+
+    def __new__(cls, name: str, place: int, among: tuple[str, ...]) -> Self:
+        label = super().__new__(cls, name)
+        label.place, label.among = place, among
+        return label
+
+
+class Labels(NamedTuple):
+    source: str | None = None  # in words
+    by_member: Mapping[str, Label | None] = {}
+    class_names: tuple[str, ...] = ()
+
+
+class NoImagesError(UsageError):
+    """A file of a data set's kind holds something else."""
+
+
 class Dataset(ABC):
     """What each kind of data set provides."""
 
-    def __init__(self) -> None:
-        self.members: dict[str, Label | None] = {}  # in stored order, with the labels that the file gives
-        self.class_names: tuple[str, ...] = ()  # in the file's order, if it has them
-        self.passed_over: Counter[str] = Counter()
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.members: dict[str, Any] = {}  # in stored order, with whatever it takes to find them
+        self.passed_over: list[str] = []
+        self._last: tuple[str, Content] | None = None
 
     @abstractmethod
+    def _read(self, member: str) -> Content: ...
+
+    @abstractmethod
+    def _labels(self) -> Labels: ...
+
     def read(self, member: str) -> Content:
         """Quickest in the stored order, and from one thread at a time."""
+        if member not in self.members:
+            raise ImageError(f"{self.path} has no such member")
+        # A rerun may ask twice, and one step back in a compressed file means unpacking it from the start.
+        if not self._last or self._last[0] != member:
+            self._last = member, self._read(member)
+        return self._last[1]
+
+    @cached_property
+    def labels(self) -> Labels:
+        """Read only when wanted, so that --labels can stand in for faulty ones."""
+        with failing_as(UsageError, f"cannot read the labels in {self.path}"):
+            return self._labels()
 
     def name(self, member: str) -> str:
         """Its place in the mirrored tree. Numbers are padded, so that they sort."""

@@ -8,7 +8,7 @@ from unicodedata import normalize
 
 from ..disk import read_text
 from ..errors import UsageError, failing_as, some_of
-from .inputs import MEMBER
+from .inputs import DATASET, MEMBER
 from .kinds import has_image_extension
 
 NUMBER = re.compile(r"([0-9]+)(?:[.,]0+)?")  # spreadsheets save 3 as 3.0
@@ -32,6 +32,11 @@ def comparable(text: str) -> str:
 
 
 def read_table(table: str) -> list[Line]:
+    if DATASET.fullmatch(table):
+        raise UsageError(
+            f"--labels takes a text table of paths and labels, which {table} is not. "
+            "Save it as CSV, or for an array, save the images and the labels in one .npz"
+        )
     text = read_text(table)
     with failing_as(UsageError, f"cannot read {table}", csv.Error):
         splits = [_split(text, separator) for separator in SEPARATORS]

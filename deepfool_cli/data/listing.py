@@ -9,8 +9,10 @@ from collections.abc import Iterable, Iterator
 from ..disk import folded, resolved
 from ..errors import UsageError
 from ..settings import FOLDERS
-from .inputs import Input
+from .inputs import Input, Label
 from .label_tables import Line, comparable, read_table
+
+FOLDER_NAMES = "the names of the folders"
 
 
 class Listing:
@@ -19,8 +21,9 @@ class Listing:
     def __init__(self, inputs: Iterable[Input], streaming: bool, labels: str | None, limit: int | None) -> None:
         self.streaming = streaming and not limit  # a sample needs the whole list
         self.table = LabelTable(labels) if labels not in (None, FOLDERS) else None
-        if labels:
-            inputs = (item._replace(label=self._label_of(item)) for item in inputs)
+        self._by_folder = labels == FOLDERS
+        self.label_sources = dict.fromkeys([FOLDER_NAMES if self._by_folder else labels] if labels else [])
+        inputs = (item._replace(label=self._label_of(item)) for item in inputs)
         # By path: all that a list gave; those that `limit` leaves; and those that the run has come to so far.
         self.offered = {} if self.streaming else {item.path: item for item in inputs}
         self.chosen = even_sample(list(self.offered.values()), limit or len(self.offered))
@@ -38,15 +41,23 @@ class Listing:
         self.is_complete = True
         if not self.met:
             raise UsageError("no images found")
-        if self.table and self.missing_from_table == len(self.met):
+        if self.table and len(self.unlabelled) == len(self.met):
             raise UsageError(f"no path in {self.table.path} matches an input, such as {next(iter(self.met))}")
 
     @property
-    def missing_from_table(self) -> int:
-        return sum(item.label is None for item in self.met.values()) if self.table else 0
+    def unlabelled(self) -> list[str]:
+        """The inputs that lack a label, if there is a source of them."""
+        return [path for path, item in self.met.items() if item.label is None] if self.label_sources else []
 
-    def _label_of(self, item: Input) -> str | None:
-        return self.table.label_of(item) if self.table else os.path.basename(os.path.dirname(item.as_file))
+    def _label_of(self, item: Input) -> Label | None:
+        if self.table:
+            return self.table.label_of(item)
+        if self._by_folder:
+            return os.path.basename(os.path.dirname(item.as_file))
+        if not item.member or not (own := item.member.open().labels).source:
+            return None
+        self.label_sources[own.source] = None
+        return own.by_member.get(item.member.name)
 
 
 class LabelTable:

@@ -30,6 +30,7 @@ class Judge:
 
     def meet(self, sources: list[Source], x: Tensor, logits: Tensor, activations: Tensor) -> Batch:
         """New images, from their clean logits."""
+        self.network.refuse_several_answers(logits)
         top_class, zero = logits.argmax(1), logits.new_zeros(len(x))
         no, count, far = zero.bool(), zero.long(), zero + torch.inf
         resized = no.new_tensor([bool(source.canvas and source.canvas.resizes) for source in sources])

@@ -56,8 +56,10 @@ def deepfool(refill: Refill, judge: Judge, batch_size: int) -> Iterator[list[Out
                 finished, groups = advance(groups, newcomers, stages, judge)
         except (ImageError, RuntimeError, MemoryError) as error:
             groups = {}
-            if not (lacks_memory := is_out_of_memory(error)) and not isinstance(error, ImageError):
-                raise
+            if not (lacks_memory := is_out_of_memory(error)):
+                judge.network.stop_if_broken(error)
+                if not isinstance(error, ImageError):
+                    raise
             if len(sources) > 1:  # halve the batch until it fits, or the image that the model fails on is alone
                 batch_size = len(sources) // 2
                 full_size = batch_size if lacks_memory else full_size

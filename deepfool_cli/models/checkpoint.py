@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import os
 import pathlib
 import pickle
 import re
@@ -29,14 +30,26 @@ CLASS_KEYS = ("class_to_idx", "idx_to_class", "id2label", "classes", "class_name
 class Checkpoint(NamedTuple):
     state: State
     classes: ClassNames  # if the training script saved them
+    file: str
+    key: str | None  # of the state, if the file holds several
+    assumptions: tuple[str, ...]
 
 
-def read_checkpoint(path: str) -> Checkpoint:
+def read_checkpoint(name: str) -> Checkpoint:
+    """`name` is FILE, or FILE:KEY for one of several sets of weights."""
+    path, _, wanted = name.rpartition(":")
+    if os.path.exists(name) or not os.path.isfile(path):
+        path, wanted = name, ""
     try:
         content = _content(path)
     except Exception as error:  # a damaged file fails in as many ways as there are parsers
         raise UsageError(_explain(path, error)) from error
-    return Checkpoint(_state(content, path), _class_names(content))
+    states = {"/".join(place): state for place, state in _nested_states(content)}
+    key = _chosen(list(states), wanted, path)
+    others = some_of(other for other in states if other != key)
+    guess = f"assuming that the weights are {key}, and not {others}; --weights FILE:KEY chooses"
+    assumptions = (guess,) if others and not wanted else ()
+    return Checkpoint(states[key], _class_names(content), path, key if others else None, assumptions)
 
 
 def _content(path: str) -> Any:
@@ -64,17 +77,17 @@ def _class_names(content: Any) -> ClassNames:
     return ClassNames()
 
 
-def _state(content: Any, path: str) -> State:
-    states = dict(_nested_states(content))
-    if not states:
+def _chosen(keys: list[str], wanted: str, path: str) -> str:
+    if not keys:
         raise UsageError(f"{path} holds no state dict")
-    if len(states) == 1:
-        return states.popitem()[1]
-    for key in NESTING_KEYS:
-        if len(likely := [place for place in states if place[0] == key]) == 1:
-            return states[likely[0]]
-    places = some_of("/".join(place) for place in states)
-    raise UsageError(f"{path} holds several state dicts ({places}); save the one to test on its own")
+    if wanted in keys or (len(keys) == 1 and not wanted):
+        return wanted or keys[0]
+    for likely in [wanted] if wanted else NESTING_KEYS:
+        if len(found := [key for key in keys if key.partition("/")[0] == likely]) == 1:
+            return found[0]
+    if keys == [""]:
+        raise UsageError(f"{path} holds only one state dict, so it takes no :{wanted}")
+    raise UsageError(f"{path} holds the state dicts {some_of(keys, 8)}; choose one, as in --weights {path}:{keys[0]}")
 
 
 def _plain_data_types() -> list[Any]:

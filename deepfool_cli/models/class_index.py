@@ -1,5 +1,7 @@
 """Finding the class that a user means."""
 
+import logging
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,8 +9,11 @@ from functools import cache
 from pathlib import Path
 from typing import SupportsFloat
 
+from ..data.inputs import NamedClass
 from ..data.label_tables import NUMBER, comparable
 from ..errors import UsageError, did_you_mean, some_of
+
+log = logging.getLogger(__name__)
 
 
 @cache
@@ -22,6 +27,7 @@ class ClassIndex:
 
     def __init__(self, names: Sequence[str], aliases: Sequence[Sequence[str]] = ()) -> None:
         self._names = names
+        self._in_order: dict[tuple[str, ...], bool] = {}
         self._classes: defaultdict[str, set[int]] = defaultdict(set)
         for index, name in enumerate(names):
             for spelling in (name, *(aliases[index] if aliases else ())):
@@ -36,6 +42,11 @@ class ClassIndex:
             if not 0 <= (index := _whole_number(text)) < len(self._names):
                 raise UsageError(f"the model's classes run from 0 to {len(self._names) - 1}, so {text} is none")
             return index
+        if isinstance(text, NamedClass):
+            if text.among not in self._in_order:
+                self._in_order[text.among] = self._has_the_order_of(text.among)
+            if self._in_order[text.among]:
+                return text.place
         matches = sorted(self._classes.get(comparable(text), ()))
         if not matches:
             hint = "" if NUMBER.fullmatch(text) else did_you_mean(text, self._names)
@@ -44,6 +55,23 @@ class ClassIndex:
             listed = some_of(f"{index} {self._names[index]}" for index in matches)
             raise UsageError(f"{text!r} matches several classes ({listed}), so give its index")
         return matches[0]
+
+    def _has_the_order_of(self, names: tuple[str, ...]) -> bool:
+        """Whether a data set's indices are the model's. They are unless a name says otherwise."""
+        if len(names) != len(self._names):
+            return False
+        unconfirmed = []
+        for index, name in enumerate(names):
+            known = self._classes.get(comparable(name), set())
+            ours, theirs = (set(re.findall(r"\w+", comparable(text))) for text in (self._names[index], name))
+            if index in known or theirs <= ours or (ours <= theirs and not known):  # "crane" is "crane bird"
+                continue
+            if len(known) == 1:
+                return False
+            unconfirmed.append(f"{name!r} as {self._names[index]!r}")
+        if unconfirmed:
+            log.info("assuming that the data set's classes are in the model's order: %s", some_of(unconfirmed))
+        return True
 
 
 def _whole_number(value: SupportsFloat) -> int:

@@ -11,7 +11,7 @@ from ..data.preprocessing import Preprocessing
 from ..disk import file_sha256
 from ..results.manifest import ModelIdentity
 from .class_index import ClassIndex
-from .logits import Logits
+from .logits import Logits, made_up_image
 from .own_preprocessing import fingerprint_of
 
 
@@ -29,6 +29,11 @@ class Classifier:
     code_file: str | None = None
     other_files: tuple[str, ...] = ()  # that it was built from
     in_half: nn.Module | None = None  # as its own library runs it, if in half precision; takes `own_view`'s result
+    weights_key: str | None = None  # if that file holds several sets
+    assumptions: tuple[str, ...] = ()  # what had to be guessed, in words
+
+    def __repr__(self) -> str:
+        return f"Classifier({self.name!r}, {len(self.class_names)} classes, input {self.preprocessing.crop})"
 
     @cached_property
     def classes(self) -> ClassIndex:
@@ -39,9 +44,10 @@ class Classifier:
             name=self.name,
             weights_sha256=weights_sha256(self.module.module),
             weights_file=self.weights_file,
+            weights_key=self.weights_key,
             weights_file_sha256=self.weights_file and file_sha256(self.weights_file),
             code_sha256=self.code_file and file_sha256(self.code_file),
-            fingerprint=self.module.fingerprint,
+            fingerprint=self.module.fingerprint(made_up_image(self.preprocessing)),
             preprocess_fingerprint=fingerprint_of(self.preprocessing),
             preprocessing=self.preprocessing.as_json(),
             class_names=list(self.class_names),

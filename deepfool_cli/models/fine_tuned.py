@@ -3,16 +3,17 @@
 import json
 import os
 import re
+from collections.abc import Callable
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import AdviceError
-from .checkpoint import State
+from .checkpoint import Checkpoint, State
 
 CIFAR_SIDE = 32
 CARD = """\
-{file} has a head of several layers, and does not show what lies between them. Start from these two files, put your \
-own head in, and run with -m model.toml
+{file} has a head of several layers, and does not show those that have no weights. Start from these two files, put \
+your own head in, and run with -m model.toml
 
 # model.py
 import {library}
@@ -46,9 +47,9 @@ def with_cifar_stem(module: nn.Module, state: State) -> State:
     return {key.replace(".shortcut.", ".downsample."): value for key, value in state.items()}
 
 
-def fit_head(module: nn.Module, state: State, head: str) -> str | None:
-    """Puts in a Linear, alone or after a Dropout, where the checkpoint has one in place of the layer `head` or of a
-    block that holds it. If it has more layers there, gives that block's name."""
+def fit_head(module: nn.Module, state: State, head: str, advice: Callable[[str], AdviceError]) -> list[str]:
+    """Puts in a Linear, alone or after one layer without weights, where the checkpoint has that in place of the layer
+    `head` or of a block that holds it. Returns what it assumed, and in doubt raises the advice for that block."""
     parts, expected = head.split("."), module.state_dict()
     for place in (".".join(parts[:length]) for length in range(len(parts), 0, -1)):
         ours, theirs = (_layers(keys, place) for keys in (expected, state))
@@ -56,15 +57,28 @@ def fit_head(module: nn.Module, state: State, head: str) -> str | None:
             continue
         (name, weight), *more = theirs.items()
         if more or name not in ("", "0", "1") or weight.ndim != 2:
-            return place
+            raise advice(place)
         linear = nn.Linear(weight.shape[1], len(weight), bias=".".join(filter(None, (place, name, "bias"))) in state)
-        module.set_submodule(place, nn.Sequential(*[nn.Dropout()] * int(name), linear) if name else linear)
-        break
-    return None
+        before = [_dropout_or_relu(advice(place))] if name == "1" else []
+        module.set_submodule(place, nn.Sequential(*before, linear) if name else linear)
+        return [f"assuming that {place}.0, which has no weights, is a Dropout or a ReLU"] if before else []
+    return []
+
+
+def _dropout_or_relu(advice: AdviceError) -> nn.Module:
+    """The two are alike only on features that are never negative. The model's first pass shows whether they are."""
+
+    def check(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        hook.remove()
+        if inputs[0].min() < 0:
+            raise advice
+
+    hook = (layer := nn.Identity()).register_forward_pre_hook(check)
+    return layer
 
 
 def card_to_start_from(
-    path: str, architecture: str, state: State, place: str, preset: dict[str, object]
+    checkpoint: Checkpoint, architecture: str, state: State, preset: dict[str, object], place: str
 ) -> AdviceError:
     layers = _layers(state, place)
     lines = []
@@ -77,12 +91,12 @@ def card_to_start_from(
             lines.append(f"...,  # your layer with weights of {list(layers[name].shape)}")
     in_timm = architecture.startswith("timm:")
     text = CARD.format(
-        file=os.path.basename(path),
+        file=os.path.basename(checkpoint.file),
         library="timm" if in_timm else "torchvision",
         constructor=f"timm.create_model({architecture[5:]!r})" if in_timm else f"torchvision.models.{architecture}()",
         place=re.sub(r"\.(\d+)", r"[\1]", place),
         layers="\n".join(" " * 8 + line for line in lines),
-        weights=json.dumps(path),
+        weights=json.dumps(":".join(filter(None, (checkpoint.file, checkpoint.key)))),
         keys="\n".join(f"{key} = {json.dumps(value)}" for key, value in preset.items()),
     )
     return AdviceError(text)

@@ -4,14 +4,14 @@ import os
 from functools import partial
 from typing import Any
 
-import huggingface_hub
 import torch
 from PIL import Image
 from torch import nn
 
 from ..errors import UsageError, failing_as, some_of
 from .card import PREPROCESSING_OPTIONS, Card
-from .class_files import ClassNames
+from .class_files import ClassNames, names_in
+from .logits import ONE_ANSWER
 from .zoo import Built, imagenet_aliases, imagenet_names
 
 WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -20,6 +20,7 @@ WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 def build_transformers(card: Card) -> Built:
     try:
         from transformers import AutoImageProcessor, AutoModelForImageClassification
+        from transformers.utils import cached_file
     except ImportError as error:
         raise UsageError(f"{card.architecture} needs transformers: pip install transformers") from error
     if card.weights:
@@ -38,15 +39,17 @@ def build_transformers(card: Card) -> Built:
     if missing := loading["missing_keys"]:
         raise UsageError(f"{card.architecture} is not a trained classifier: it has no {some_of(sorted(missing))}")
 
+    if (problem := module.config.problem_type) in ("multi_label_classification", "regression"):
+        raise UsageError(f"{card.architecture} is for {problem.replace('_', ' ')}, but {ONE_ANSWER}")
+
     def preprocess(image: Image.Image) -> torch.Tensor:
         return processor(images=image, return_tensors="pt")["pixel_values"][0]
 
-    config = huggingface_hub.try_to_load_from_cache(source, "config.json") if not os.path.isdir(source) else None
-    folder = os.path.dirname(config) if isinstance(config, str) else source
+    folder = os.path.dirname(cached_file(source, "config.json", local_files_only=True))
     files = tuple(sorted(entry.path for entry in os.scandir(folder) if entry.is_file()))
     weights = next((path for path in files if os.path.basename(path) in WEIGHTS_FILES), None)
-    names = tuple(module.config.id2label[index] for index in range(module.config.num_labels))
-    classes = ClassNames(() if names[0] == "LABEL_0" else names, _aliases(names))
+    with failing_as(UsageError, f"cannot read the id2label of {card.architecture}"):
+        classes = _classes(module.config.id2label)
     return Built(f"hf:{source}", module.eval(), {}, classes, weights, None, preprocess, files, in_half)
 
 
@@ -60,6 +63,13 @@ class _AsSaved(nn.Module):
         """One image's logits."""
         logits = self.module(model_input[None].to(self.module.dtype)).logits[0].float()
         return nn.functional.pad(logits, (1, 0)) if len(logits) == 1 else logits
+
+
+def _classes(by_number: dict[int, str]) -> ClassNames:
+    if 0 not in by_number:  # as a class file that counts from 1
+        return names_in(by_number)
+    names = tuple(by_number[index] for index in range(len(by_number)))
+    return ClassNames(() if names[0] == "LABEL_0" else names, _aliases(names))
 
 
 def _aliases(names: tuple[str, ...]) -> tuple[tuple[str, ...], ...]:

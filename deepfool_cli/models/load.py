@@ -7,7 +7,7 @@ from typing import Any
 from ..data.preprocessing import INTERPOLATIONS, Preprocessing
 from ..errors import UsageError
 from ..settings import FOLDERS, INDICES
-from .card import IMAGENET, Card, is_model_file
+from .card import IMAGENET, PREPROCESSING_OPTIONS, Card, is_model_file
 from .class_files import ClassNames, read_names
 from .classifier import Classifier
 from .hugging_face import build_transformers
@@ -65,6 +65,19 @@ def load(card: Card, progress: bool = False) -> Classifier:
         code_file=built.code_file,
         other_files=built.other_files,
         in_half=built.in_half,
+        weights_key=built.weights_key,
+        assumptions=built.assumptions + (() if preprocessing.preprocess else _assumed_preprocessing(card, built)),
+    )
+
+
+def _assumed_preprocessing(card: Card, built: Built) -> tuple[str, ...]:
+    """Only published weights come with theirs."""
+    unknown = ("mean", "std") if built.code_file else PREPROCESSING_OPTIONS if card.weights else ()
+    if not (assumed := [key for key in unknown if key not in card.preprocessing]):
+        return ()
+    options = ", ".join(f"--{key}" for key in assumed)
+    return (
+        f"assumed, since the weights do not say: {', '.join(assumed)}; if it was trained with others, give {options}",
     )
 
 

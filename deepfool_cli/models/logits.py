@@ -1,6 +1,8 @@
 """Whatever a model returns, as one logit a class."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,7 +13,16 @@ from ..data.preprocessing import Preprocessing
 from ..errors import UsageError, reason
 
 SCORE_KEYS = ("logits", "logit", "out", "output", "scores", "probs", "probabilities", "pred")
-SOFTMAXES = ("softmax", "_softmax", "sigmoid", "sigmoid_", "special_expit", "special_softmax")
+SIGMOIDS = ("sigmoid", "sigmoid_", "special_expit")
+SOFTMAXES = ("softmax", "_softmax", "special_softmax", *SIGMOIDS)
+# What each function gives when the sigmoid that is written with it gives p, or 1 − p.
+GIVING: dict[str, Callable[[float], float]] = {
+    **dict.fromkeys(SOFTMAXES, lambda p: p),
+    "exp": lambda p: 1 / p - 1,
+    "tanh": lambda p: 2 * p - 1,
+}
+FAR_OUTSIDE = 50  # times the range of a pixel
+ONE_ANSWER = "only a model that picks one class for each image can be measured"
 
 
 def made_up_image(preprocessing: Preprocessing) -> Tensor:
@@ -19,6 +30,10 @@ def made_up_image(preprocessing: Preprocessing) -> Tensor:
     shape = (1, preprocessing.channels, *preprocessing.crop)
     noise = torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float32)
     return (nn.functional.avg_pool2d(noise, 5, stride=1, padding=2) * 3 - 1).clamp(0, 1)
+
+
+def device_of(module: nn.Module) -> torch.device | None:
+    return next((tensor.device for tensor in chain(module.parameters(), module.buffers())), None)
 
 
 def padded(images: Tensor, size: int) -> Tensor:
@@ -34,13 +49,18 @@ class Logits(nn.Module):
     std: Tensor
 
     def __init__(
-        self, module: nn.Module, preprocessing: Preprocessing, part: int | str | None = None, classes: int | None = None
+        self,
+        module: nn.Module,
+        preprocessing: Preprocessing,
+        part: int | str | None = None,
+        classes: int | None = None,
+        device: torch.device | None = None,
     ) -> None:
         """`part` of the output holds the scores. If it is not given, the number of `classes` may show which."""
         super().__init__()
-        self.module = module
+        self.module, self.training = module, False
         self._takes_bgr = bool(preprocessing.own_view and preprocessing.own_view.reverses_channels)
-        device = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), "cpu")
+        device = device or device_of(module) or torch.device("cpu")
         for name, values in (("mean", preprocessing.mean), ("std", preprocessing.std)):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32, device=device).view(-1, 1, 1))
 
@@ -58,13 +78,17 @@ class Logits(nn.Module):
             raise UsageError(f"the model fails on an input of {shape}: {reason(error)}") from error
         self.class_count = max(2, scores.shape[1])
         self._ends_in_softmax = softmax.made(scores)
-        # Two models that agree on these, and on their weights, are taken to be the same.
-        self.fingerprint = (softmax.before if self._ends_in_softmax else scores).flatten()[:64].nan_to_num().tolist()
-        if scores.shape[1] > 1:
-            self._gives_probabilities = bool(scores.min() >= 0 and abs(scores[0].sum() - 1) < 1e-5)
-        else:
-            could_be = 0 <= float(scores[0]) <= 1
-            self._gives_probabilities = self._ends_in_softmax or (could_be and self._follows_softmaxes(image))
+        could_be = bool(scores.min() >= 0 and scores.max() <= 1) and not self._ends_in_softmax
+        self._says_yes_above: float | None = None  # for a model with a sigmoid for each class
+        if scores.shape[1] == 1:
+            self._gives_probabilities = self._ends_in_softmax or (could_be and self._is_a_probability(image))
+            return
+        self._gives_probabilities = bool(scores.min() >= 0 and abs(scores[0].sum() - 1) < 1e-5)
+        if self._ends_in_softmax and softmax.name in SIGMOIDS:
+            self._says_yes_above, scores = 0, softmax.before.reshape(scores.shape)
+        elif could_be and not self._gives_probabilities and self._follows_sigmoids(image):
+            self._says_yes_above = 0.5
+        self.refuse_several_answers(scores)
 
     def forward(self, images: Tensor) -> Tensor:
         if (size := self.fixed_batch_size) is None:
@@ -77,14 +101,45 @@ class Logits(nn.Module):
         scores = self._scores_in(self.module(batch), len(batch))[0]
         return int(scores.argmax() if len(scores) > 1 else scores > 0.5 * self._gives_probabilities)
 
+    def refuse_several_answers(self, logits: Tensor) -> None:
+        """A new leader among several answers of yes changes no decision."""
+        if self._says_yes_above is not None and ((logits > self._says_yes_above).sum(1) > 1).any():
+            raise UsageError(
+                f"several of the model's sigmoids exceed 0.5 at once, as a multi-label model's do, but {ONE_ANSWER}. "
+                "If its answer is the highest of them, have it return the logits from before the sigmoid"
+            )
+
     @torch.no_grad()
-    def _follows_softmaxes(self, image: Tensor) -> bool:
-        """Whether a single score is a probability in a way that `_LastSoftmax` misses: inside TorchScript, as a mean
-        of several, or as one column of a softmax. Its range cannot tell, since a logit may lie in [0, 1] too."""
+    def fingerprint(self, image: Tensor) -> list[float]:
+        """Two models that agree on these, and on their weights, are taken to be the same."""
+        with _LastSoftmax() as softmax:
+            scores = self._scores(image.to(self.mean.device).repeat(self.fixed_batch_size or 1, 1, 1, 1))
+        return (softmax.before if self._ends_in_softmax else scores).flatten()[:64].nan_to_num().tolist()
+
+    @torch.no_grad()
+    def _is_a_probability(self, image: Tensor) -> bool:
+        """For a single score in [0, 1], where a logit may lie too. But a logit leaves that range for some input."""
+        if self._follows_sigmoids(image):
+            return True
+        zero = torch.zeros_like(image)
+        far = (sign * FAR_OUTSIDE * change for change in (image - 0.5, zero + 1) for sign in (1, -1))
+        for other in (zero, zero + 1, 1 - image, *far):
+            with suppress(Exception):  # the user's model can raise anything
+                if abs(float(self._scores(other)[0]) - 0.5) > 0.5:
+                    return False
+        raise UsageError(
+            "the model's one score stays between 0 and 1, so it may be a probability or a logit. End it with "
+            "torch.sigmoid, or have it return a score for each of the two classes"
+        )
+
+    @torch.no_grad()
+    def _follows_sigmoids(self, image: Tensor) -> bool:
+        """Whether the scores are probabilities in a way that `_LastSoftmax` misses: written out, inside TorchScript,
+        as a mean of several, or as one column of a softmax."""
         found = []
         for value in (0.25, 0.75):
-            with _with_softmaxes_giving(value):
-                found.append(round(float(self._scores(image)[0]), 4))
+            with _with_sigmoids_giving(value):
+                found.append(round(float(self._scores(image)[0].mean()), 4))
         return sorted(found) == [0.25, 0.75]
 
     def _logits(self, images: Tensor) -> Tensor:
@@ -157,14 +212,16 @@ def _unwrap(output: Any) -> Tensor:
     raise UsageError(f"the model must return class scores, not {type(output).__name__}")
 
 
-def _with_softmaxes_giving(value: float) -> Any:
-    """A mode in which every softmax and sigmoid gives this value. Only this private kind reaches TorchScript."""
+def _with_sigmoids_giving(value: float) -> Any:
+    """A mode in which every softmax and sigmoid gives this value, however it is written. Only this private kind
+    reaches TorchScript."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Mode(TorchDispatchMode):
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = func(*args, **kwargs or {})
-            return result.fill_(value) if func.__name__.partition(".")[0] in SOFTMAXES else result
+            giving = GIVING.get(func.__name__.partition(".")[0])
+            return result.fill_(giving(value)) if giving else result
 
     return Mode()
 
@@ -173,13 +230,15 @@ class _LastSoftmax(TorchFunctionMode):
     """Remembers the input and output of the latest softmax or sigmoid."""
 
     before = after = torch.empty(0)
+    name = ""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", "").partition(".")[0] not in SOFTMAXES:
+        if (name := getattr(func, "__name__", "").partition(".")[0]) not in SOFTMAXES:
             return func(*args, **kwargs)
+        self.name = name
         self.before = (args[0] if args else kwargs["input"]).clone()
         self.after = func(*args, **kwargs)
         return self.after

@@ -15,12 +15,13 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import nn
 
 from ..errors import UsageError, failing_as
 from .card import Card, is_model_file
 from .checkpoint import load_strictly, read_checkpoint
 from .classifier import weights_sha256
+from .wrappers import Exported, bypass_parallel_layers, unwrapped
 from .zoo import Built
 
 ONLY_WEIGHTS = "holds no model that can run by itself: use --model ARCHITECTURE --weights FILE, or write a model card"
@@ -31,11 +32,12 @@ def build_custom(card: Card) -> Built:
         built = _load_file(card) if is_model_file(card.architecture) else _construct(card)
     if card.weights:
         holder = built.module.graph if isinstance(built.module, Exported) else built.module
-        state, classes = read_checkpoint(card.weights)
-        load_strictly(holder, state, card.weights, card.architecture)
-        built = replace(built, classes=classes)
-    built.module.eval().float()
-    return built
+        checkpoint = read_checkpoint(card.weights)
+        load_strictly(holder, checkpoint.state, checkpoint.file, card.architecture)
+        built = built.loaded_from(checkpoint)
+    module = unwrapped(built.module)
+    bypass_parallel_layers(module)
+    return replace(built, module=module.eval().float())
 
 
 def imported(name: str, card: Card) -> Any:
@@ -49,7 +51,7 @@ def _construct(card: Card) -> Built:
     place, _, attribute = card.architecture.rpartition(":")
     with _imported(place, card.folder) as code:
         module = _make(partial(getattr(code, attribute), **card.arguments), card)
-    return Built(card.architecture, module, weights_file=card.weights, code_file=code.__file__)
+    return Built(card.architecture, module, code_file=code.__file__)
 
 
 def _make(make: Callable[[], nn.Module], card: Card) -> nn.Module:
@@ -77,7 +79,7 @@ def _load_file(card: Card) -> Built:
         scripted = load(path, map_location="cpu")
         stem = next((weight for weight in scripted.parameters() if weight.ndim == 4), None)
         grey = {"channels": 1} if stem is not None and stem.shape[1] == 1 else {}
-        return Built(name, scripted, grey, weights_file=card.weights or path, code_file=path)
+        return Built(name, scripted, grey, weights_file=path, code_file=path)
     if not path.lower().endswith(".pt2") and not any(record.endswith("archive_format") for record in records):
         raise UsageError(f"{name} {ONLY_WEIGHTS}")
     with open(path, "rb") as file:
@@ -85,23 +87,7 @@ def _load_file(card: Card) -> Built:
     module = Exported(program.module())
     _, channels, *sides = module.input_shape
     preset = {"channels": channels, "crop": sides} if all(isinstance(side, int) for side in sides) else {}
-    return Built(name, module, preset, weights_file=card.weights or path, code_file=path)
-
-
-class Exported(nn.Module):
-    """An exported graph, which refuses eval() and may accept only the batch size it was exported with."""
-
-    def __init__(self, graph: fx.GraphModule) -> None:
-        super().__init__()
-        self.graph = graph
-        self.input_shape = next(node for node in graph.graph.nodes if node.op == "placeholder").meta["val"].shape
-        self.fixed_batch_size = self.input_shape[0] if isinstance(self.input_shape[0], int) else None
-
-    def train(self, mode: bool = True) -> Exported:
-        return self
-
-    def forward(self, images: Tensor) -> object:
-        return self.graph(images.contiguous())
+    return Built(name, module, preset, weights_file=path, code_file=path)
 
 
 def _import(place: str, folder: str) -> ModuleType:

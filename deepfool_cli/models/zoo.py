@@ -3,7 +3,8 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ..errors import UsageError, did_you_mean, failing_as
 from . import fine_tuned, pretrained
 from .card import Card
-from .checkpoint import State, load_strictly, read_checkpoint, rename_keys
+from .checkpoint import Checkpoint, load_strictly, read_checkpoint, rename_keys
 from .class_files import ClassNames
 from .class_index import wordnet_ids
 
@@ -36,6 +37,17 @@ class Built:
     preprocess: Callable[[Any], Any] | None = None  # the source's own, from a Pillow image to the model's input
     other_files: tuple[str, ...] = ()
     in_half: nn.Module | None = None  # see `Classifier`
+    weights_key: str | None = None
+    assumptions: tuple[str, ...] = ()
+
+    def loaded_from(self, checkpoint: Checkpoint) -> Built:
+        return replace(
+            self,
+            classes=checkpoint.classes if checkpoint.classes.names else self.classes,
+            weights_file=checkpoint.file,
+            weights_key=checkpoint.key,
+            assumptions=checkpoint.assumptions + self.assumptions,
+        )
 
 
 def _models() -> Any:
@@ -100,12 +112,12 @@ def build_torchvision(card: Card, progress: bool) -> Built:
         return module
 
     path = card.weights or pretrained.torchvision_weights(architecture, entry, progress)
-    state, saved = read_checkpoint(path)
-    state = {key: value for key, value in state.items() if not AUXILIARY_HEAD.search(key)}
+    checkpoint = read_checkpoint(path)
+    state = {key: value for key, value in checkpoint.state.items() if not AUXILIARY_HEAD.search(key)}
     state = {OLD_DENSENET_KEY.sub(r"\1\2.", key): value for key, value in state.items()}
     names = tuple(entry.meta["categories"])
-    module, preset = _fit(construct, len(names), state, path, architecture, preset)
-    return Built(f"{architecture}:{entry.name}", module, preset, saved if saved.names else ClassNames(names), path)
+    built = _fit(construct, len(names), checkpoint._replace(state=state), architecture, preset, ClassNames(names))
+    return replace(built, name=f"{architecture}:{entry.name}")
 
 
 def build_timm(card: Card) -> Built:
@@ -129,16 +141,17 @@ def build_timm(card: Card) -> Built:
 
     preset = _timm_preset(name, config)
     classes = ClassNames(imagenet_names() if config.num_classes == 1000 else ())
-    if path := card.weights:
-        state, saved = read_checkpoint(path)
-        module, preset = _fit(construct, config.num_classes or 1000, state, path, f"timm:{name}", preset)
-        classes = saved if saved.names else classes
-    elif not config.hf_hub_id or config.num_classes % EMBEDDING_MULTIPLE == 0:
+    if card.weights:
+        return _fit(
+            construct, config.num_classes or 1000, read_checkpoint(card.weights), f"timm:{name}", preset, classes
+        )
+    if not config.hf_hub_id or config.num_classes % EMBEDDING_MULTIPLE == 0:
         raise UsageError(f"timm:{name} has no published classifier weights; give yours with --weights")
-    else:
-        path = pretrained.hub_weights(config.hf_hub_id)
-        with _NoRandomInit():  # timm's own loading, since it renames the keys of older files
-            module = timm.create_model(name, True, pretrained_cfg_overlay={"file": path}, in_chans=channels).eval()
+    path = pretrained.hub_weights(config.hf_hub_id)
+    # timm's own loading, since it renames the keys of older files. Its reader for JAX's would not open this one.
+    source = {"file": path, "custom_load": False}
+    with _NoRandomInit():
+        module = timm.create_model(name, True, pretrained_cfg_overlay=source, in_chans=channels).eval()
     return Built(f"timm:{name}", module, preset, classes, path)
 
 
@@ -157,9 +170,15 @@ def _timm_preset(name: str, config: Any) -> dict[str, Any]:
 
 
 def _fit(
-    construct: Callable[[int], nn.Module], usual_count: int, state: State, path: str, name: str, preset: dict[str, Any]
-) -> tuple[nn.Module, dict[str, Any]]:
+    construct: Callable[[int], nn.Module],
+    usual_count: int,
+    checkpoint: Checkpoint,
+    name: str,
+    preset: dict[str, Any],
+    classes: ClassNames,
+) -> Built:
     """Build the architecture with the classes, stem and head that the checkpoint has, and load it."""
+    state, assumptions = checkpoint.state, []
     with _NoRandomInit():
         with failing_as(UsageError, f"cannot build {name} with the card's arguments", TypeError):
             module = construct(usual_count)
@@ -172,10 +191,11 @@ def _fit(
             state = fine_tuned.with_cifar_stem(module, state)
             preset = preset | dict.fromkeys(("resize", "crop"), fine_tuned.CIFAR_SIDE)
             module.set_submodule("fc", nn.Linear(*state.get("fc.weight", expected["fc.weight"]).shape[::-1]))
-        if place := fine_tuned.fit_head(module, state, head_key.rpartition(".")[0]):
-            raise fine_tuned.card_to_start_from(path, name, state, place, preset)
-    load_strictly(module, state, path, name)
-    return module.eval(), preset
+            assumptions.append("assuming that its 3 x 3 stem is CIFAR's, with no stride or pooling; a card can differ")
+        advice = partial(fine_tuned.card_to_start_from, checkpoint, name, state, preset)
+        assumptions += fine_tuned.fit_head(module, state, head_key.rpartition(".")[0], advice)
+    load_strictly(module, state, checkpoint.file, name)
+    return Built(name, module.eval(), preset, classes, assumptions=tuple(assumptions)).loaded_from(checkpoint)
 
 
 def _make_first_layer_grey(module: nn.Module) -> None:

@@ -3,15 +3,17 @@
 Only the made-up image is used, so every shard and every resumed run comes to the same finding.
 """
 
+import copy
 import pickle
 import random
 from collections.abc import Callable
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import interpolate
 from torch.overrides import TorchFunctionMode
 
@@ -62,6 +64,22 @@ def refuse_randomness(classifier: Classifier, device: torch.device) -> None:
         raise UsageError("the model answers the same image differently each time; turn its dropout or noise off")
 
 
+@torch.no_grad()
+def refuse_dependence_on_the_device(classifier: Classifier, device: torch.device) -> None:
+    """A file must fool the model on a CPU too."""
+    module, image = classifier.module, made_up_image(classifier.preprocessing)
+    at_home = {id(weight): nn.Parameter(weight.cpu(), requires_grad=False) for weight in module.parameters()}
+    try:
+        expected = copy.deepcopy(module, at_home).cpu()(image)
+    except Exception:  # a function, or a model that runs only on its GPU, has no other answer
+        return
+    if not precision.agree(module(image.to(device)).cpu(), expected):
+        raise UsageError(
+            f"the model gives other logits on {device} than on the CPU, as it does if it turns autocast on itself. "
+            "Leave it in float32, or use --device cpu"
+        )
+
+
 def _generator_states(device: torch.device) -> bytes:
     of_torch = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
     return pickle.dumps((random.getstate(), np.random.get_state(), [state.numpy() for state in of_torch]))
@@ -91,17 +109,17 @@ def _gradient_holds(classifier: Classifier, network: Network, levels: Tensor, se
     """At any size of step. Where there are jumps, only large steps show the slope, and only roughly."""
     jumps = seen.jumps
     if not seen.leaves_torch:  # outside it, rounding could hide a whole branch from so small a step
-        tiny = _try(Probe.at(network, levels), levels, *TINY_STEP, TINY_DIRECTIONS, smoothed=False)
+        tiny = _try(network, levels, *TINY_STEP, TINY_DIRECTIONS, smoothed=False)
         if _correlation(*tiny) >= EXACT:
             return True
         jumps |= not tiny.gained.any()
     # Untuned, so that half-precision gradients of our own are not held against the model.
-    probe = Probe.at(Network(classifier, network.device, network.exact_gradients, tuned=False), levels)
+    network = Network(classifier, network.device, network.exact_gradients, tuned=False)
     small = max(SMALL_STEP_TIMES_VALUES / levels.numel(), LEAST_SMALL_STEP)
     least, answered = WITH_JUMPS if jumps and not seen.leaves_torch else WITHOUT_JUMPS, False
     for size, patch in ((small, 1), *STEPS):
         smoothed = not network.exact_gradients
-        forth, back = (_try(probe, levels, sign * size, patch, DIRECTIONS, smoothed) for sign in (1, -1))
+        forth, back = (_try(network, levels, sign * size, patch, DIRECTIONS, smoothed) for sign in (1, -1))
         found = _correlation(forth.promised - back.promised, forth.gained - back.gained)
         if not jumps and size == small and _correlation(forth.gained, -back.gained) >= LINEAR:  # so there is no excuse
             return found >= LINEAR
@@ -118,14 +136,16 @@ class _Steps(NamedTuple):
     gained: Tensor
 
 
-def _try(probe: Probe, levels: Tensor, size: float, patch: int, count: int, smoothed: bool) -> _Steps:
+def _try(network: Network, levels: Tensor, size: float, patch: int, count: int, smoothed: bool) -> _Steps:
     _, channels, *sides = levels.shape
     shape = torch.Size((count, channels, *(-(-side // patch) for side in sides)))
     directions = interpolate(noise.uniform(shape, levels.device, seed=1).sign(), sides, mode="bilinear")
     points = (levels + size * directions).clamp(0, 255)
     # One at a time, since an answer may depend on the batch.
-    passes = (Probe.at(probe.network, point) for point in points.split(1))
-    logits, activations = map(torch.cat, zip(*((each.logits, each.activations) for each in passes), strict=True))
+    # Each graph is let go before the next is made, so this needs no more memory than one image does.
+    passes = (attrgetter("logits", "activations")(Probe.at(network, point)) for point in points.split(1))
+    logits, activations = map(torch.cat, zip(*passes, strict=True))
+    probe = Probe.at(network, levels)
     leader, rival = probe.logits.topk(2).indices.T
     widths = (activations - probe.activations).square().mean((0, 2))[None].sqrt() / 2 + 1e-9
     w = probe.gap_gradient(rival, leader, widths if smoothed else None)

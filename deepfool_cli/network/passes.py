@@ -2,15 +2,15 @@
 
 import logging
 import threading
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import noise
-from ..errors import ImageError, reason
+from ..errors import DeepFoolError, ImageError, reason
 from ..models.classifier import Classifier
 from ..models.logits import Logits, made_up_image
 from . import precision
@@ -73,7 +73,9 @@ class Network:
         self._module, self._own, self._test_image = tuning.module, threading.local(), test_image
         self._tolerance = max(TOLERANCE[device.type], 4 * tuning.logit_error)
         self._usual_scale, self._smooths_pooling = float(precision.scale(test_logits)), smooths_pooling
-        self.activation_count = len(self.run(255 * test_image).watched)
+        self.refuse_several_answers = original.refuse_several_answers
+        self.has_gradient = False  # until one reaches the image, even if it is zero
+        self.activation_count = len(self._try_both_passes().watched)
 
     def run(self, levels: Tensor) -> Pass:
         """A forward pass that can be followed by backward ones."""
@@ -83,10 +85,13 @@ class Network:
             logits = self._forward(levels)
 
         def gradient(seed: Tensor, widths: Tensor | None) -> Tensor:
-            if not logits.requires_grad:
-                return torch.zeros_like(levels)
-            smoothing.use(widths)
-            return torch.autograd.grad(logits, levels, seed, retain_graph=True, materialize_grads=True)[0]
+            found = None
+            if logits.requires_grad:
+                smoothing.use(widths)
+                with _blaming_the_image("the model's backward pass"):
+                    (found,) = torch.autograd.grad(logits, levels, seed, retain_graph=True, allow_unused=True)
+            self.has_gradient |= found is not None
+            return torch.zeros_like(levels) if found is None else found
 
         return Pass(levels.detach(), logits.detach().clamp_min(MASKED), smoothing.watched, gradient)
 
@@ -112,13 +117,32 @@ class Network:
         from_sums = self._tolerance * precision.scale(logits).clamp_min(self._usual_scale)
         return from_sums.maximum(precision.LAST_PLACES * precision.competing(logits))
 
-    def _forward(self, levels: Tensor) -> Tensor:
+    def stop_if_broken(self, cause: Exception) -> None:
+        """After a failure. Some, such as a GPU's, make all later work fail, and no image is to blame for that."""
         try:
+            self._try_both_passes().logits.tolist()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise DeepFoolError(f"stopping, since every image would now fail: {reason(cause)}") from cause
+
+    def _try_both_passes(self) -> Pass:
+        tried = self.run(255 * self._test_image)
+        tried.gradient(torch.ones_like(tried.logits), None)
+        return tried
+
+    def _forward(self, levels: Tensor) -> Tensor:
+        with _blaming_the_image("the model"):
             return getattr(self._own, "module", self._module)(levels / 255)
-        except Exception as error:  # the user's model can raise anything
-            if is_out_of_memory(error):
-                raise
-            raise ImageError(f"the model fails: {type(error).__name__}: {reason(error)}") from error
+
+
+@contextmanager
+def _blaming_the_image(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the user's model can raise anything
+        if is_out_of_memory(error):
+            raise
+        raise ImageError(f"{what} fails: {type(error).__name__}: {reason(error)}") from error
 
 
 def _try_unblocking(module: Logits, image: Tensor, expected: Tensor) -> tuple[bool, bool]:

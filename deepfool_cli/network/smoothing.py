@@ -84,12 +84,12 @@ def _lined_up(z: Tensor, width: Width, axis: int) -> Width:
 
 def _watched(z: Tensor) -> Tensor:
     """The same units of each image, however z is laid out in memory."""
-    count, units = len(z), _offsets(z.shape[1:], z.stride()[1:], z.device)
+    count, units = len(z), offsets(z.shape[1:], z.stride()[1:], z.device)
     span = 1 + sum((side - 1) * stride for side, stride in zip(z.shape[1:], z.stride()[1:], strict=True))
     return z.as_strided((count, span), (z.stride(0), 1)).index_select(1, units)
 
 
 @cache
-def _offsets(shape: torch.Size, strides: tuple[int, ...], device: torch.device) -> Tensor:
+def offsets(shape: torch.Size, strides: tuple[int, ...], device: torch.device) -> Tensor:
     chosen = np.random.default_rng(0).integers(math.prod(shape), size=WATCHED_UNITS)
     return torch.from_numpy(np.dot(strides, np.unravel_index(chosen, shape))).to(device)

@@ -25,6 +25,7 @@ class ModelIdentity:
     name: str
     weights_sha256: str | None = None  # of the tensors
     weights_file: str | None = None
+    weights_key: str | None = None  # if that file holds several sets
     weights_file_sha256: str | None = None
     code_sha256: str | None = None
     fingerprint: list[float] | None = None  # its logits on a made-up image
@@ -55,6 +56,7 @@ class Manifest:
     model: ModelIdentity
     search_version: int = SEARCH_VERSION
     doubts: list[str] = field(default_factory=list)  # why the model can have no robust accuracy
+    assumptions: list[str] = field(default_factory=list)  # what was guessed about the model, in words
     versions: dict[str, str] = field(default_factory=dict)
     device: str | None = None
     model_files: dict[str, Stamp] = field(default_factory=dict)  # spare an idle rerun the loading
@@ -70,7 +72,8 @@ class Manifest:
             return model.name
         architecture = re.sub(r":[A-Z0-9_]+_V\d\w*$", "", model.name)
         digest = (model.weights_file_sha256 or model.weights_sha256)[:8]
-        return f"{architecture} with {os.path.basename(model.weights_file or 'its own weights')} ({digest})"
+        key = f":{model.weights_key}" if model.weights_key else ""
+        return f"{architecture} with {os.path.basename(model.weights_file or 'its own weights')}{key} ({digest})"
 
     @property
     def preprocessing_title(self) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from contextlib import suppress
 from dataclasses import replace
 
 from ..data.inputs import Input, Label
@@ -28,7 +27,7 @@ def with_classes_named(
         classifier = _named_by(classifier, _class_folders(inputs, count, look_around=True))
     elif request.labels == FOLDERS and option != INDICES and not classifier.names_known:
         classifier = _without_names(classifier, _class_folders(inputs, count, look_around=listing.streaming))
-    if request.labels is None:
+    if request.labels is None and not classifier.names_known:
         classifier = _with_names_of_data_sets(classifier, inputs)
     in_table = [line.label for line in listing.table.lines] if listing.table else []
     _check(classifier, {*in_table, *(item.label for item in inputs if item.label is not None)})
@@ -36,19 +35,12 @@ def with_classes_named(
 
 
 def _with_names_of_data_sets(classifier: Classifier, inputs: list[Input]) -> Classifier:
-    """A data set's classes go by name. If it has as many as the model, and none is known by another place, by order."""
     datasets = {item.member.dataset: item.member.open for item in inputs if item.member}
-    names = next(filter(None, (datasets[path]().class_names for path in sorted(datasets))), ())
+    names = next(filter(None, (datasets[path]().labels.class_names for path in sorted(datasets))), ())
     if len(names) != len(classifier.class_names):
         return classifier
-    if not classifier.names_known:
-        return replace(classifier, class_names=names, names_known=True)
-    for index, name in enumerate(names):
-        with suppress(UsageError):
-            if classifier.classes.find(name) != index:
-                return classifier
-    known = classifier.class_aliases or [()] * len(names)
-    return replace(classifier, class_aliases=tuple((*others, name) for others, name in zip(known, names, strict=True)))
+    log.info("taking the classes from the data set, in its order: %s", some_of(names))
+    return replace(classifier, class_names=names, names_known=True)
 
 
 def _class_folders(inputs: list[Input], count: int, look_around: bool) -> list[str]:

@@ -3,7 +3,7 @@
 import errno
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,8 +19,9 @@ from ..results.rows import RESULTS, Row, csv_header, read_rows
 from ..settings import SUFFIXES, Request
 from .ledger import Entry, Ledger, fresh_stamp
 from .locks import STATE_PREFIX, Locks
-from .migration import migrate
+from .migration import migrate, old_entries
 from .output_files import OutputFiles
+from .plan import departed
 
 PUBLISH_SECONDS = 1.0  # results.csv is rewritten at most this often ...
 PUBLISH_SHARE = 0.02  # ... and for at most this share of the time
@@ -28,7 +29,7 @@ NAME_ERRORS = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST, errno.EINVAL, er
 
 
 class OutputFolder:
-    """Any thread may call it."""
+    """Any thread may call it. Nothing changes until `accept` or `begin`, so a refused run leaves no trace."""
 
     def __init__(self, path: str, shard: Shard) -> None:
         self.path, self._shard = path, shard
@@ -36,6 +37,8 @@ class OutputFolder:
         self._partial = self._own(STATE_PREFIX + "partial")  # one is enough: writers hold the lock
         self.ledger = Ledger(self._real)
         self._images = OutputFiles(self._real)
+        self._amendments: list[tuple[Entry, str]] = []
+        self._is_accepted = False
 
     def __enter__(self) -> OutputFolder:
         if os.path.lexists(self.path) and not os.path.isdir(self.path):
@@ -48,9 +51,10 @@ class OutputFolder:
             with self._writing():
                 self._locks.join()
                 self._joined = True
-                migrate(self._real, self.ledger, self._locks, self._replace)
                 self.ledger.refresh()
-                self._recover_rows()
+                self.ledger.preview(old := old_entries(self._real, self._locks))
+                self.ledger.preview(lost := self._lost_entries())
+                self._is_behind = bool(old or lost)
         except BaseException:
             self.__exit__()
             raise
@@ -78,6 +82,17 @@ class OutputFolder:
             return stored
         return None
 
+    def accept(self) -> None:
+        """The run goes ahead. Bring the folder up to date with what has been learnt since it was opened."""
+        with self._writing():
+            migrate(self._real, self.ledger, self._locks, self._replace)
+            if self._is_behind:
+                self.ledger.reread()
+                self.ledger.append(self._lost_entries())
+            self._is_accepted = True
+            for entry, moved_from in self._amendments:
+                self._record_amendment(entry, moved_from)
+
     def begin(self, manifest: Manifest, overwrite: bool, inputs: Iterable[Input]) -> None:
         """Record the run's settings, unless they differ from those of the rows that are here."""
         with self._writing():
@@ -86,7 +101,8 @@ class OutputFolder:
             if stored and not overwrite:
                 self._refuse_differences(stored, manifest.request, manifest.model)
                 manifest = replace(manifest, search_version=stored.search_version, migrated_from=stored.migrated_from)
-            else:
+            self.accept()
+            if overwrite or not stored:
                 # Under the same settings, the other shards may already have started again.
                 is_alike = stored and not stored.differences(manifest.request, manifest.model)
                 is_same = is_alike and stored and stored.search_version == manifest.search_version
@@ -101,6 +117,11 @@ class OutputFolder:
 
     def amend(self, entry: Entry, moved_from: str) -> None:
         """Record where an input is now, whose row still holds."""
+        self._amendments.append((entry, moved_from))
+        if self._is_accepted:
+            self._record_amendment(entry, moved_from)
+
+    def _record_amendment(self, entry: Entry, moved_from: str) -> None:
         with self._writing():
             self.ledger.append([entry], moved_from)
             if entry.output:
@@ -146,6 +167,8 @@ class OutputFolder:
         started, listed, order = time.monotonic(), listing.is_complete, listing.met.copy()  # a stream may be adding
         with self._writing():
             self.ledger.refresh()
+            if final:
+                self._remove_departed(order)
             known, self._has_news = self.ledger.entries, False
             self.ledger.append([Entry(path) for path in order if path not in known])
             others = [entry for path, entry in known.items() if path not in order]
@@ -161,7 +184,7 @@ class OutputFolder:
     def _manifest_here(self, overwrite: bool) -> Manifest | None:
         """None if there are no rows, or their settings cannot be known."""
         with self._writing():
-            if os.path.exists(self.ledger.path) or is_run_folder(self._real):
+            if self.ledger.entries or os.path.exists(self.ledger.path) or is_run_folder(self._real):
                 try:
                     return Manifest.read(self.path)
                 except UsageError as error:
@@ -183,19 +206,30 @@ class OutputFolder:
         self._images.delete(entry)
         return False
 
-    def _recover_rows(self) -> None:
-        """Carry on from results.csv where the ledger has been lost, emptied or cut short."""
+    def _remove_departed(self, given: Collection[str]) -> None:
+        """That is left to the last shard to finish, since another may yet take over their rows."""
+        self._locks.leave()
+        known = self.ledger.entries
+        others = [entry for path, entry in known.items() if path not in given]
+        if others and not self._locks.others_running():
+            moved = [entry._replace(input=path) for entry, path in self._amendments if path != entry.input]
+            contents = {known[path].sha256 for path in given if path in known}
+            if found := departed(others + moved, contents) & known.keys():
+                self._remove(list(found))
+
+    def _lost_entries(self) -> list[Entry]:
+        """From results.csv, where the ledger has been lost, emptied or cut short."""
+        recovered = []
         with suppress(FileNotFoundError, UsageError):
             results = Path(self._own(RESULTS))
             recorded = sum(entry.line.count("\n") for entry in self.ledger.entries.values())
             if results.read_bytes().count(b"\n") <= recorded + 1 or not is_run_folder(self._real):
-                return
-            recovered = []
+                return []
             for row in read_rows(str(results)):
                 if not ((known := self.ledger.entries.get(row.input)) and (known.status or known.output)):
                     entry = Entry(row.input, row.name, row.input_sha256).with_row(row)
                     recovered.append(self._images.as_found(entry, row.output))
-            self.ledger.append(recovered)
+        return recovered
 
     def _check_settings_still_hold(self) -> None:
         """Another shard may have been started with --overwrite and other settings."""

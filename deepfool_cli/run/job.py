@@ -22,7 +22,7 @@ from ..machine import Shard, launch
 from ..results.manifest import Manifest
 from ..results.rows import Row
 from ..results.stored_run import StoredRun
-from ..settings import FOLDERS, Request
+from ..settings import Request
 from .folder import OutputFolder
 from .plan import Plan
 
@@ -67,6 +67,7 @@ class Job:
     limit: int | None = None
     summary: Summary = field(default_factory=Summary)
     listing: Listing = field(init=False)
+    _announced: set[str] = field(default_factory=set)
 
     def run(self, inputs: Iterable[Input], output: str, streaming: bool = False) -> None:
         """`streaming` inputs are taken as they arrive. Others are all checked before the work starts."""
@@ -75,21 +76,21 @@ class Job:
             inputs = (item for item in inputs if not folder.is_own_file(item.path))
             self.listing = listing = Listing(inputs, streaming, self.request.labels, self.limit)
             knows_the_model = stored and _has_the_same_model_files(stored, self.request)
-            # A stream does not delay the model's faults, unless its first folder may have to name the classes.
-            loads_first = listing.streaming and not knows_the_model and self.request.labels != FOLDERS
-            setup = self._load(stored, None) if loads_first else None
+            setup = self._load() if listing.streaming and not knows_the_model else None  # its faults should not wait
 
             to_do = self._to_do(folder, stored)
             at_hand = self._first_work(to_do)
             count = None if listing.streaming and at_hand else len(at_hand)
             if stored and knows_the_model and not at_hand:
+                folder.accept()
                 self._announce(stored, count)
             else:
-                setup = setup or self._load(stored, count)
-                folder.begin(setup.manifest, self.overwrite, listing.chosen)
+                setup = setup or self._load()
+                manifest = setup.prepare(listing, stored, count, self.batch_size)
+                folder.begin(manifest, self.overwrite, listing.chosen)
                 folder.withdraw(item.path for item in at_hand)
-                self._announce(setup.manifest, count)
-                self._attack_into(folder, setup, itertools.chain(at_hand, self._arriving(to_do, folder, setup)))
+                self._announce(manifest, count)
+                self._attack_into(folder, setup, itertools.chain(at_hand, self._arriving(to_do, folder, manifest)))
             folder.publish(listing, final=True)
             if self.summary.statuses["error"] and launch().stops_together:
                 folder.wait_for_other_shards()
@@ -106,10 +107,11 @@ class Job:
                 files[item.path] = data
             return row
 
-        setup = self._load(None, len(chosen))
-        self._announce(setup.manifest, len(chosen))
+        setup = self._load()
+        manifest = setup.prepare(self.listing, None, len(chosen), self.batch_size)
+        self._announce(manifest, len(chosen))
         self._attack(setup, chosen, keep)
-        return StoredRun("", setup.manifest, [rows[item.path] for item in chosen], files=files)
+        return StoredRun("", manifest, [rows[item.path] for item in chosen], files=files)
 
     def _to_do(self, folder: OutputFolder, stored: Manifest | None) -> Iterator[Input]:
         ours = (item for item in self.listing if self.shard.owns(item.path))
@@ -138,21 +140,22 @@ class Job:
             raise UsageError(f"none of the inputs exists, such as {next(iter(met))}, so nothing was overwritten")
         return at_hand
 
-    def _arriving(self, to_do: Iterator[Input], folder: OutputFolder, setup: Setup) -> Iterator[Input]:
+    def _arriving(self, to_do: Iterator[Input], folder: OutputFolder, manifest: Manifest) -> Iterator[Input]:
         """The rest of a stream. Withdrawing a row rewrites results.csv, so that is done once for all that changed."""
         for item in to_do:
+            self._announce_label_sources()
             if folder.ledger.has_image(item.path):
-                changed = Plan(folder.ledger, self.listing, setup.manifest).changed_results()
+                changed = Plan(folder.ledger, self.listing, manifest).changed_results()
                 folder.withdraw([item.path, *filter(self.shard.owns, changed)])
             yield item
 
-    def _load(self, stored: Manifest | None, count: int | None) -> Setup:
+    def _load(self) -> Setup:
         # Importing torch makes a great many objects that stay. Searching them for garbage costs half a second.
         gc.disable()
         try:
             from .setup import Setup
 
-            return Setup(self.request, self.listing, stored, count, self.device, self.batch_size, self.shows_downloads)
+            return Setup(self.request, self.device, self.shows_downloads)
         finally:
             gc.freeze()
             gc.enable()
@@ -160,8 +163,17 @@ class Job:
     def _announce(self, manifest: Manifest, count: int | None) -> None:
         device = f"; on {manifest.device}" if manifest.device else ""
         log.info("%s; %s%s", manifest.model_title, manifest.preprocessing_title, device)
+        for assumption in manifest.assumptions:
+            log.info("%s", assumption)
+        self._announce_label_sources()
         self.summary.class_count = len(manifest.model.class_names)
         self.listener.start(count)
+
+    def _announce_label_sources(self) -> None:
+        for source in self.listing.label_sources:
+            if source not in self._announced:
+                log.info("the labels come from %s", source)
+                self._announced.add(source)
 
     def _attack_into(self, folder: OutputFolder, setup: Setup, inputs: Iterable[Input]) -> None:
         folder.publish(self.listing)

@@ -91,6 +91,14 @@ class Ledger:
                 entries[fields["input"]] = Entry(**usable)
         self.entries, self._known = entries, stamp
 
+    def preview(self, entries: list[Entry]) -> None:
+        """Count these in without recording them, until the file is read again."""
+        self.entries.update((entry.input, entry) for entry in entries)
+
+    def reread(self) -> None:
+        self._known = None
+        self.refresh()
+
     def append(self, entries: list[Entry], moved_from: str | None = None) -> None:
         """`moved_from` names an entry that the one given replaces, in the same line so that a kill cannot part them."""
         if not entries:

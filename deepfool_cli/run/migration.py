@@ -21,16 +21,27 @@ OLD_COLUMNS = 18
 
 def migrate(folder: str, ledger: Ledger, locks: Locks, replace: Callable[[str, bytes], None]) -> None:
     """Call while holding the folder's lock."""
-    old, manifest = os.path.join(folder, OLD_STATE), os.path.join(folder, MANIFEST)
-    if not os.path.isdir(old) or os.path.islink(old):
-        return
+    if entries := old_entries(folder, locks):
+        replace(ledger.path, ledger.replaced_by(entries))
+        with suppress(UsageError):  # a damaged run.json is about to be overwritten
+            replace(os.path.join(folder, MANIFEST), Manifest.read(folder).as_bytes())
+    if old := _old_state(folder):
+        shutil.rmtree(old)
+
+
+def old_entries(folder: str, locks: Locks) -> list[Entry]:
+    """What the ledger will hold once the folder is converted, or nothing if it need not be."""
+    if not (old := _old_state(folder)):
+        return []
     if any(map(is_held, glob.glob(os.path.join(glob.escape(old), "*-of-*.lock")))):
         raise locks.busy()
-    if _stored_version(manifest) in (None, 1) and (entries := _old_entries(os.path.join(old, "ledger.jsonl"))):
-        replace(ledger.path, ledger.replaced_by(entries))
-        with suppress(UsageError):  # a damaged run.json is reported later, with its remedy
-            replace(manifest, Manifest.read(folder).as_bytes())
-    shutil.rmtree(old)
+    is_converted = _stored_version(os.path.join(folder, MANIFEST)) not in (None, 1)
+    return [] if is_converted else _read_entries(os.path.join(old, "ledger.jsonl"))
+
+
+def _old_state(folder: str) -> str | None:
+    old = os.path.join(folder, OLD_STATE)
+    return old if os.path.isdir(old) and not os.path.islink(old) else None
 
 
 def _stored_version(manifest: str) -> int | None:
@@ -39,7 +50,7 @@ def _stored_version(manifest: str) -> int | None:
     return None
 
 
-def _old_entries(path: str) -> list[Entry]:
+def _read_entries(path: str) -> list[Entry]:
     entries = []
     for fields in json_lines(path):
         with suppress(ValueError, TypeError):

@@ -1,7 +1,10 @@
-"""Which inputs a rerun may skip, and why. This follows from the inputs and the ledger alone; nothing here writes."""
+"""Which inputs a rerun may skip and why, and which rows have had their day. This follows from the inputs and the
+ledger alone; nothing here writes."""
 
 import os
-from collections import defaultdict
+import re
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -56,7 +59,8 @@ class Plan:
         """With the input's present place and stamp, so that the next run need not read it."""
         if (entry.input, entry.stamp) == (item.path, item.stamp) and entry.sha256:
             return entry
-        name, sha256 = entry.name or item.name, entry.sha256 or self._sha256(item)
+        name = entry.name if entry.name and entry.input == item.path else item.name
+        sha256 = entry.sha256 or self._sha256(item)
         label = item.label if self._has_the_label_of(entry, item) else ""  # which no input has
         moved = entry._replace(input=item.path, name=name, sha256=sha256, stamp=item.stamp, label=label)
         return moved.with_row(entry.row._replace(input=item.path, name=name, input_sha256=sha256))
@@ -77,24 +81,50 @@ class Plan:
 
     def _from_elsewhere(self, item: Input) -> Entry | None:
         """The result for this input in another place: a copy by the same name, or one that has gone."""
-        if not (by_content := self._spare.get(os.path.basename(item.path))):
-            return None
-        for entry in by_content[self._sha256(item)] + by_content[tuple(item.stamp)]:
-            is_free = entry.input in self._ledger.entries and entry.input not in self._given
-            if is_free and (entry.name == item.name or not Finder().at(entry.input).exists):
-                return entry
+        for names in ((os.path.basename(item.path), item.name), (_last_name(item.path),)):
+            if by_content := self._spare.get(names):
+                for entries in (by_content[self._sha256(item)], by_content[tuple(item.stamp)]):
+                    while entries:
+                        if (entry := entries.popleft()).input not in self._given:
+                            return entry
         return None
 
     @cached_property
-    def _spare(self) -> dict[str, dict[object, list[Entry]]]:
-        """Results whose inputs this run was not given, by file name and then content. Format 1 kept only stamps."""
-        found: dict[str, dict[object, list[Entry]]] = defaultdict(lambda: defaultdict(list))
+    def _spare(self) -> dict[object, dict[object, deque[Entry]]]:
+        """Results whose inputs this run was not given, by name and then content. Format 1 kept only stamps."""
+        found: dict[object, dict[object, deque[Entry]]] = defaultdict(lambda: defaultdict(deque))
+        find = Finder().at
         for entry in list(self._ledger.entries.values()):
-            if entry.input not in self._given and entry.status not in (None, "error"):
-                found[os.path.basename(entry.input)][entry.sha256 or tuple(entry.stamp or ())].append(entry)
+            if (path := entry.input) not in self._given and entry.status not in (None, "error"):
+                names = (os.path.basename(path), entry.name) if find(path).exists else (_last_name(path),)
+                found[names][entry.sha256 or tuple(entry.stamp or ())].append(entry)
         return found
 
     def _sha256(self, item: Input) -> str | None:
         with suppress(ImageError):
             return sha256_of(item.read(rounded=not self._stored.request.settings.evaluates))
         return None
+
+
+def _last_name(path: str) -> str:
+    """A file's or a member's own, which it keeps when its folder or data set is renamed."""
+    return re.split("[/#]", path)[-1]
+
+
+def departed(others: Iterable[Entry], contents: Collection[str | None]) -> set[str]:
+    """Of the inputs that a run was not given, the members that have left their data set. `contents` are the hashes of
+    those that it was given."""
+    find, found, of_missing_files = Finder().at, set[str](), defaultdict[str, list[Entry]](list)
+    for entry in others:
+        if "#" not in entry.input or not (member := (item := find(entry.input)).member):
+            continue
+        if not item.exists:
+            of_missing_files[member.dataset].append(entry)
+        elif entry.stamp != item.stamp or entry.status == "error":
+            with suppress(UsageError):  # a damaged file shows nothing about its members
+                found |= set() if member.name in member.open().members else {entry.input}
+    # A result outlasts a deleted data set. But one that mostly turns up again was renamed, or split anew.
+    for entries in of_missing_files.values():
+        again = [entry for entry in entries if entry.sha256 and entry.sha256 in contents]
+        found |= {entry.input for entry in (entries if 2 * len(again) >= len(entries) else again)}
+    return found

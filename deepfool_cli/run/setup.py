@@ -11,15 +11,15 @@ import torch
 
 from .. import __version__, machine
 from ..data.decode import Content, pixel_count, read
-from ..data.inputs import Input, Label, sha256_of
+from ..data.inputs import Input, sha256_of
 from ..data.listing import Listing
 from ..disk import file_stamp
 from ..engine.outcome import Outcome
 from ..engine.spaces.source import Source
-from ..errors import ImageError, UsageError
+from ..errors import ImageError, UsageError, failing_as
 from ..models.card import card_for
 from ..models.load import load
-from ..network.devices import as_current, choose_device
+from ..network.devices import as_current, choose_device, true_float32
 from ..results.manifest import Manifest
 from ..results.rows import Row
 from ..settings import Request
@@ -32,37 +32,33 @@ Keep = Callable[[Input, Row, bytes | None], None]
 
 class _Read(NamedTuple):
     content: Content | ImageError
-    label: Label | None
+    label: int | None = None
 
 
 class Setup:
-    def __init__(
-        self,
-        request: Request,
-        listing: Listing,
-        stored: Manifest | None,
-        count: int | None,
-        device_name: str | None,
-        batch_size: int | None,
-        shows_downloads: bool,
-    ) -> None:
-        """A stream has no `count`."""
+    def __init__(self, request: Request, device_name: str | None, shows_downloads: bool) -> None:
         torch.set_num_threads(machine.cores())
-        card, device = card_for(request.options), choose_device(device_name)
-        with as_current(device):
-            classifier = load(card, shows_downloads)
-        self._classifier = classifier = with_classes_named(classifier, request, stored, listing)
-        self._settings, self._streaming = request.settings, count is None
-        identity = classifier.identity()
-        self._workers = Workers(classifier, request.settings, device, batch_size, count, may_fork=True)
+        self._request, self._settings = request, request.settings
+        self._card, self._device = card_for(request.options), choose_device(device_name)
+        with as_current(self._device):
+            self._classifier = load(self._card, shows_downloads)
+
+    def prepare(self, listing: Listing, stored: Manifest | None, count: int | None, batch_size: int | None) -> Manifest:
+        """Call once the first inputs are known, since they may name the classes. A stream has no `count`."""
+        card, device, self._streaming = self._card, self._device, count is None
+        self._classifier = classifier = with_classes_named(self._classifier, self._request, stored, listing)
+        self._workers = Workers(classifier, self._settings, device, batch_size, count, may_fork=True)
+        with true_float32(device, classifier.module):
+            identity = classifier.identity()
 
         files = (card.path, card.classes_file, classifier.weights_file, classifier.code_file, *classifier.other_files)
         libraries = {library.__name__: library.__version__ for library in (torch, PIL, numpy)}
         libraries["torchvision"] = metadata.version("torchvision")
-        self.manifest = Manifest(
-            request,
+        return Manifest(
+            self._request,
             identity,
             doubts=self._workers.doubts(),
+            assumptions=list(classifier.assumptions),
             versions={"deepfool": __version__, "python": platform.python_version(), **libraries},
             device=str(device),
             model_files={path: file_stamp(path) for path in files if path},
@@ -78,21 +74,19 @@ class Setup:
     def _task(self, item: Input) -> Task:
         """Inputs are read here, in order, since a compressed data set can only be read forwards."""
         try:
+            with failing_as(ImageError, "its label", UsageError):  # only a stream's are not checked beforehand
+                label = None if item.label is None else self._classifier.classes.find(item.label)
             content = item.read(rounded=not self._settings.evaluates)
         except ImageError as error:
-            return Task(item, _Read(error, None), 0)
-        return Task(item, _Read(content, item.label), pixel_count(content))
+            return Task(item, _Read(error), 0)
+        return Task(item, _Read(content, label), pixel_count(content))
 
     def _decode(self, given: _Read) -> Source:
         if isinstance(given.content, ImageError):
             raise given.content
-        try:
-            label = None if given.label is None else self._classifier.classes.find(given.label)
-        except UsageError as error:  # only in a stream; other labels are checked before the work starts
-            raise ImageError(f"label {error}") from error
         preprocessing = self._classifier.preprocessing
         picture = read(given.content, preprocessing.channels, self._settings.white_level)
-        return Source.of(picture, preprocessing, self._settings, label)
+        return Source.of(picture, preprocessing, self._settings, given.label)
 
     def _encode(self, given: _Read, outcome: Outcome) -> tuple[Row, bytes | None]:
         sha256 = None if isinstance(given.content, ImageError) else sha256_of(given.content)

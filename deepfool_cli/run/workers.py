@@ -3,9 +3,10 @@
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from ..engine.judge import Judge
 from ..engine.loop import deepfool
 from ..engine.outcome import Outcome
 from ..engine.spaces.source import Source
-from ..errors import ImageError, UsageError, reason
+from ..errors import ImageError, UsageError, failing_as
 from ..models.classifier import Classifier
 from ..network import audit
 from ..network.devices import as_current, true_float32
@@ -33,6 +34,13 @@ PROCESS_BYTES = 1 << 29
 # Threads wait for each other at Python's interpreter lock, and most of all with small inputs.
 MOST_THREADS, MOST_THREADS_WITH_BATCHES = 8, 2
 TICK_SECONDS = 0.25
+NO_GRADIENT = (
+    "no gradient reaches the image through the model, so it cannot be attacked. The likely cause is a step outside "
+    "PyTorch, as in NumPy or Pillow, or with --method paper, a no_grad or a detach. Write that step in PyTorch, or "
+    "lend it a gradient: x + (f(x) - x).detach()"
+)
+
+_setting_threads = threading.Lock()
 
 
 class Codec(NamedTuple):
@@ -56,18 +64,18 @@ class Workers:
         may_fork: bool = False,
     ) -> None:
         """A given `batch_size` is for them all together."""
-        self.classifier, self.settings = classifier, settings
+        self.classifier, self.settings, self._device = classifier, settings, device
         self._target = None if settings.target is None else classifier.classes.find(settings.target)
         self._float32 = partial(true_float32, device, classifier.module)
         self._cores = min(torch.get_num_threads(), machine.cores())
         images = image_count or sys.maxsize
-        with self._float32():
-            try:
-                audit.refuse_randomness(classifier, device)
-                network = Network(classifier, device, settings.method == "paper", tuned, settings.evaluates)
-            except RuntimeError as error:
-                hint = "" if device.type == "cpu" else "; try --device cpu"
-                raise UsageError(f"cannot take the model's gradient on {device}: {reason(error)}{hint}") from error
+        with self._trying_the_model():
+            audit.refuse_randomness(classifier, device)
+            if device.type != "cpu":
+                audit.refuse_dependence_on_the_device(classifier, device)
+            network = Network(classifier, device, settings.method == "paper", tuned, settings.evaluates)
+            if not network.has_gradient and not settings.evaluates:  # an evaluation still gives the clean accuracy
+                raise UsageError(NO_GRADIENT)
             # One large image a core beats a shared batch: cores never wait for each other, the work stays in cache,
             # and no backward pass carries an image that is already fooled.
             is_large = device.type == "cpu" and network.input_values > SMALL_INPUT_VALUES
@@ -85,8 +93,14 @@ class Workers:
         self.batch_size = max(1, min(batch_size or fitting, network.fixed_batch_size or sys.maxsize))
 
     def doubts(self) -> list[str]:
-        with self._float32():
+        with self._trying_the_model():
             return audit.doubts(self.classifier, self.network)
+
+    @contextmanager
+    def _trying_the_model(self) -> Iterator[None]:
+        hint = "" if self._device.type == "cpu" else " (--device cpu may help)"
+        with failing_as(UsageError, f"cannot take the model's gradient on {self._device}{hint}"), self._float32():
+            yield
 
     def run(
         self,
@@ -109,18 +123,17 @@ class Workers:
 
         with ExitStack() as stack:
             stack.enter_context(self._float32())
-            stack.callback(torch.set_num_threads, torch.get_num_threads())  # a worker's count becomes the default
             threads = stack.enter_context(ThreadPoolExecutor(self.count))
             with suppress(OSError):  # a worker that cannot have a process gets a thread
                 for number in range(self.count if self._forks else 0):
                     works[number] = stack.enter_context(closing(Forked(works[number])))
             stack.callback(inbox.close)
             # A daemon, since it may be waiting for a stream's next path when the run ends.
-            threading.Thread(target=inbox.fill, args=(tasks,), daemon=True).start()
+            threading.Thread(target=copy_context().run, args=(inbox.fill, tasks), daemon=True).start()
             if self.count == 1 and not tick:  # another thread would start a second OpenMP pool, and slow both
                 serve(0)
             else:
-                running = {threads.submit(serve, number) for number in range(self.count)}
+                running = {threads.submit(copy_context().run, serve, number) for number in range(self.count)}
                 while running:
                     done, running = wait(running, TICK_SECONDS, FIRST_EXCEPTION)
                     for future in done:
@@ -169,6 +182,9 @@ class Workers:
 
 
 def _use_threads(count: int) -> None:
-    """For the calling thread's work."""
-    torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
-    torch.set_num_threads(count)
+    """For the calling thread alone. torch would also make it the count of every thread that starts later."""
+    with _setting_threads:
+        usual = torch.get_num_threads()  # this also sets the thread up, which would otherwise undo the next line
+        torch.set_num_threads(count)
+        (other := threading.Thread(target=torch.set_num_threads, args=(usual,))).start()
+        other.join()

@@ -139,12 +139,15 @@ def test_a_terminal_gets_a_progress_bar_but_never_an_image(inputs, card, out):
         ("in --format npy --size original", "size original"),
         ("in --method fgsm --refine 3", "cannot be refined"),
         ("in --method slow", "--method"),
+        ("in -m resnet81 --model=resnet18", "--model is given 2 times"),
+        ("in --method paper --method fgsm", "--method is given 2 times"),
         ("in -o in/four.png", "must be a folder"),
     ],
 )
 def test_a_run_that_cannot_start_says_why_in_one_line(arguments, message, inputs, tmp_path, out):
     (tmp_path / "empty").mkdir()
-    done = deepfool("attack", "-o", out, *arguments.split(), cwd=tmp_path, code=2)
+    output = () if "-o" in arguments.split() else ("-o", out)
+    done = deepfool("attack", *output, *arguments.split(), cwd=tmp_path, code=2)
     assert message in done.stderr and done.stderr.count("\n") == 1
     assert done.stdout == "" and not out.exists()
 

@@ -1,52 +1,18 @@
-import io
-import json
-import tarfile
 import zipfile
 
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pytest
-from PIL import Image
-from support import deepfool, files, picture, rows
+from containers import LABELS, MEMBERS, NAMES, PIXELS, png, write_table, write_tar, write_zip
+from support import deepfool, files, rows
 
 from deepfool_cli.errors import UsageError
 
 pytestmark = pytest.mark.quick
 
-NAMES = ["ant", "bee", "cat", "dog", "eel"]
-PIXELS = np.stack([picture(seed, (24, 20)) for seed in range(20)])
-LABELS = np.repeat(np.arange(5), 4)
 
-
-def png(pixels):
-    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
-
-
-MEMBERS = {
-    f"{NAMES[label]}/{n:02}.png": png(pixels) for n, (pixels, label) in enumerate(zip(PIXELS, LABELS, strict=True))
-}
-
-
-def write_zip(path, members=MEMBERS):
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in members.items():
-            archive.writestr(name, data)
-
-
-def write_tar(path, members=MEMBERS):
-    with tarfile.open(path, "w:gz") as archive:
-        for name, data in members.items():
-            (entry := tarfile.TarInfo(name)).size = len(data)
-            archive.addfile(entry, io.BytesIO(data))
-
-
-def write_parquet(path, names=NAMES[::-1], column="label"):
-    """As Hugging Face does, and with the classes in another order than the model's."""
-    columns = {"img": [{"bytes": data, "path": None} for data in MEMBERS.values()], column: 4 - LABELS}
-    about = {"huggingface": json.dumps({"info": {"features": {column: {"names": names}}}})}
-    pyarrow.parquet.write_table(pyarrow.table(columns, metadata=about), path, row_group_size=7)
+def write_parquet(path, column="label"):
+    """With the classes in another order than the model's."""
+    write_table(path, MEMBERS.values(), NAMES[::-1], **{column: 4 - LABELS})
 
 
 FORMS = {
@@ -61,23 +27,6 @@ FORMS = {
         str(path)[:-7], x_train=PIXELS[::-1], y_train=LABELS[::-1], x_test=PIXELS, y_test=LABELS
     ),
 }
-
-
-@pytest.mark.parametrize(
-    "arrays",
-    [
-        {"labels": LABELS.astype("float32"), "ids": np.arange(20)},
-        {"y": np.eye(5)[LABELS]},
-        {"Labels": np.array(NAMES)[LABELS]},
-        {"labels": LABELS, "label_names": np.array(NAMES)[LABELS[::-1]], "labels_coarse": LABELS // 2},
-        None,
-    ],
-)
-def test_labels_in_other_forms_are_not_passed_over(arrays, attack, tmp_path, out):
-    path = tmp_path / ("d.npz" if arrays else "d.parquet")
-    np.savez(path, images=PIXELS, **arrays) if arrays else write_parquet(path, column="animal")
-    attack(path)
-    assert [int(row["label"]) for row in rows(out)] == LABELS.tolist()
 
 
 def facts(found):
@@ -134,9 +83,8 @@ def test_a_members_name_stays_inside_and_the_limits_hold(write, attack, tmp_path
         ({"x": PIXELS.reshape(20, -1)}, "20 x 1440"),
         ({"x": np.array([{}], object)}, "pickled"),
         ({"a": PIXELS, "b": PIXELS}, r"name the images, as in .*d.npz:a"),
-        ({"x": PIXELS, "labels": LABELS / 3}, "one class for each image"),
-        ({"x": PIXELS, "labels": np.ones((20, 5))}, "one class for each image"),
-        ({"x": PIXELS, "fine": LABELS, "coarse": LABELS}, "may be the labels"),
+        ({}, "holds no arrays$"),
+        ({"x": np.array([])}, "holds no images"),
     ],
 )
 def test_an_unclear_array_is_refused_with_the_cause(arrays, cause, attack, tmp_path):

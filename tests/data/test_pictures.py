@@ -140,5 +140,7 @@ def test_raw_files_are_passed_over_and_counted(inputs, card, out):
     (inputs / "notes.txt").touch()
     said = deepfool("attack", inputs, "-o", out, "-m", card).stderr
     assert len(rows(out)) == 4 and "1 .dng" in said and "1 .txt" in said
+    quiet = deepfool("attack", inputs, "-o", out, "-m", card, "-q").stderr
+    assert "photo.DNG" in quiet and "notes.txt" not in quiet
     with pytest.raises(ImageError, match="RAW"):
         file_bytes(str(inputs / "photo.DNG"))

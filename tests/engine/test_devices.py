@@ -1,24 +1,29 @@
 """The GPU's path. The first tests use a real one where there is one; the rest stand in for it."""
 
+import copy
 import subprocess
 import sys
 import warnings
+import weakref
 
 import numpy as np
 import pytest
 import torch
-from support import TINY_CARD, batch, deepfool, environment, picture, rough, tiny
+from support import TINY_CARD, Wrapped, batch, deepfool, environment, greys, linear, picture, rough, tiny
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from deepfool_cli import attack, load_model
+from deepfool_cli import attack, evaluate, load_model
+from deepfool_cli.api.arguments import plain_classifier
 from deepfool_cli.data.decode import Picture
 from deepfool_cli.engine import loop
 from deepfool_cli.engine.judge import Judge
 from deepfool_cli.engine.spaces.source import Source
 from deepfool_cli.evaluation import plan
-from deepfool_cli.network import devices
+from deepfool_cli.models.logits import Logits
+from deepfool_cli.models.wrappers import Exported
+from deepfool_cli.network import audit, devices
 from deepfool_cli.network.passes import Network
 from deepfool_cli.settings import Radius, Settings
 
@@ -115,8 +120,7 @@ def test_the_loop_never_mixes_devices_and_its_waits_do_not_grow_with_the_batch(s
     classifier = load_model(card)
     network = Network(classifier, torch.device("cpu"), exact_gradients=False, tuned=False)
     network.device = CARD
-    for tensor in (*classifier.module.parameters(), *classifier.module.buffers()):
-        tensor.on_card = True
+    on_card(classifier.module)
     pictures = [Picture(np.array(picture(seed, (40, 30) if seed % 2 else (9, 9)))) for seed in range(24)]
     batches = iter([[Source.of(each, classifier.preprocessing, settings, None) for each in pictures]])
     judge = Judge(network, settings, settings.target, classifier.class_names, map)
@@ -169,3 +173,100 @@ found = deepfool_cli.attack(model, x, labels=[0]).clean_prob
 assert torch.allclose(found, model.module.double()(x.double() / 255).softmax(1).max().double(), rtol=1e-4)
 """
     subprocess.run([sys.executable, "-c", program], env=environment(DNNL_DEFAULT_FPMATH_MODE="BF16"), check=True)
+
+
+def on_card(module):
+    for tensor in (*module.parameters(), *module.buffers()):
+        tensor.on_card = True
+    return module
+
+
+def test_a_function_runs_where_its_images_are(monkeypatch):
+    monkeypatch.setattr("deepfool_cli.api.preparation.choose_device", torch.device)
+    model = on_card(tiny())
+    with TwoDevices():
+        assert attack(lambda x: model(x), batch(2).to(CARD)).success.all()
+
+
+def test_a_model_that_autocasts_itself_on_the_gpu_is_refused(monkeypatch):
+    class Autocasting(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast("cpu", enabled=getattr(x, "on_card", False)):
+                return super().forward(x)
+
+    def check(model):
+        classifier = plain_classifier(model, [Picture(np.zeros((16, 16, 3)))], None, None)
+        on_card(classifier.module)
+        monkeypatch.setattr(copy, "deepcopy", lambda module, memo: on_cpu)  # the stand-in cannot move a module
+        on_cpu = plain_classifier(tiny(), [Picture(np.zeros((16, 16, 3)))], None, None).module
+        with TwoDevices():
+            audit.refuse_dependence_on_the_device(classifier, CARD)
+
+    check(tiny())
+    with pytest.raises(ValueError, match="autocast"):
+        check(Autocasting(*tiny()))
+
+
+def test_the_fingerprint_is_taken_in_true_float32(attack, inputs, monkeypatch):
+    fingerprint, precisions = Logits.fingerprint, []
+
+    def watched(*arguments):
+        precisions.append(torch.backends.mkldnn.conv.fp32_precision)
+        return fingerprint(*arguments)
+
+    monkeypatch.setattr(Logits, "fingerprint", watched)
+    torch.backends.mkldnn.conv.fp32_precision = "bf16"
+    try:
+        attack(inputs / "four.png")
+    finally:
+        torch.backends.mkldnn.conv.fp32_precision = "none"
+    assert precisions == ["ieee"]
+
+
+def test_room_for_one_images_graph_is_enough():
+    graphs = weakref.WeakSet()
+
+    class Memory:
+        def __call__(self, gradient): ...
+
+    def hungry(logits):
+        if len(logits) > 1 or (logits.requires_grad and len(graphs) >= 2):
+            raise torch.OutOfMemoryError
+        if logits.requires_grad:
+            graphs.add(held := Memory())
+            logits.register_hook(held)
+        return logits
+
+    model, x = Wrapped(linear(), after=hungry), greys(3)
+    assert evaluate(model, x, linear()(x).argmax(1), norm="l2", radius=5).robust_accuracy == 0
+
+
+class WithConstants(nn.Module):
+    def forward(self, x):
+        return x.flatten(1)[:, :3] * torch.tensor([1.0, 2, 3]) + torch.ones(3, device=x.device)
+
+
+def test_an_exported_model_runs_on_another_device():
+    module = Exported(torch.export.export(WithConstants(), (batch(2) / 255,)).module())
+    assert module.to("meta")(torch.empty(2, 3, 16, 16, device="meta")).shape == (2, 3)
+
+
+@needs_gpu
+def test_a_call_in_a_training_loop_leaves_the_gpus_memory_as_it_was():
+    model, x = rough().cuda().train(), batch(300).cuda()
+    attack(model, x)  # cuBLAS keeps its workspace
+    torch.empty(1 << 28, device="cuda")
+    before = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+    for _ in range(3):
+        assert attack(lambda images: model.eval()(images), x).success.any()
+    assert (torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()) == before
+
+
+@needs_gpu
+def test_a_real_gpu_runs_an_exported_model_and_refuses_one_that_autocasts():
+    class Autocasting(nn.Sequential):
+        forward = torch.autocast("cuda")(nn.Sequential.forward)
+
+    assert attack(torch.export.export(WithConstants(), (batch(2) / 255,)), batch(2), device="cuda").success.any()
+    with pytest.raises(ValueError, match="autocast"):
+        attack(Autocasting(*rough()), batch(2), device="cuda")

@@ -213,7 +213,6 @@ def test_an_exported_file_gives_the_same_result(batch_size, tmp_path):
     [
         (5, lambda z: z.softmax(1)),
         (5, lambda z: z.log_softmax(1)),
-        (5, torch.sigmoid),
         (5, lambda z: (z, z.sum())),
         (5, lambda z: {"features": z[:, :2], "logits": z}),
         (5, lambda z: types.SimpleNamespace(logits=z[:, :, None, None])),

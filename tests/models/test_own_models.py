@@ -9,7 +9,7 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
-from support import batch, deepfool, picture, rows, tiny, write_pictures
+from support import batch, deepfool, picture, rows, seeded, tiny, write_pictures
 from torch import nn
 from torchvision import transforms
 
@@ -23,13 +23,21 @@ def loaded(model, architecture, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "place", "width"),
-    [("resnet18", "fc", 512), ("mobilenet_v3_small", "classifier", 576), ("mobilenet_v2", "classifier.1", 1280)],
+    ("architecture", "place", "width", "first"),
+    [("resnet18", "fc", 512, nn.ReLU()), ("mobilenet_v2", "classifier.1", 1280, nn.Dropout())],
 )
-def test_a_head_with_dropout_loads(architecture, place, width, tmp_path):
+def test_a_head_with_dropout_or_relu_loads_where_they_are_alike(architecture, place, width, first, tmp_path):
     model, x = torchvision.models.get_model(architecture), batch(1, side=64) / 255
-    model.set_submodule(place, nn.Sequential(nn.Dropout(), nn.Linear(width, 3)))
-    assert torch.equal(loaded(model, architecture, tmp_path).module.module(x), model(x))
+    model.set_submodule(place, nn.Sequential(first, nn.Linear(width, 3)))
+    classifier = loaded(model, architecture, tmp_path)
+    assert torch.equal(classifier.module.module(x), model(x)) and f"{place}.0" in classifier.assumptions[0]
+
+
+def test_a_head_is_not_guessed_where_dropout_and_relu_differ(tmp_path):
+    model = torchvision.models.mobilenet_v3_small()
+    model.classifier = nn.Sequential(nn.ReLU(), nn.Linear(576, 3))
+    with pytest.raises(UsageError, match="your activation or dropout"):
+        loaded(model, "mobilenet_v3_small", tmp_path)
 
 
 def test_a_cifar_stem_loads_at_its_own_size(tmp_path):
@@ -37,6 +45,7 @@ def test_a_cifar_stem_loads_at_its_own_size(tmp_path):
     model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.Identity()
     classifier = loaded(model, "resnet18", tmp_path)
     assert classifier.preprocessing.crop == (32, 32) and torch.equal(classifier.module.module(x), model(x))
+    assert "CIFAR" in classifier.assumptions[0] and "resize, crop, mean, std" in classifier.assumptions[1]
 
 
 def test_a_deeper_head_is_never_guessed_and_the_printed_card_works(inputs, tmp_path, out):
@@ -159,7 +168,7 @@ def test_the_transfer_learning_tutorial_needs_no_file_by_hand(tmp_path):
     x, y = torch.stack([image for image, _ in data]), torch.tensor(data.targets)
     model = load_model().module.module.requires_grad_(False)
     model.fc = nn.Identity()
-    features, model.fc = model(x), nn.Linear(512, 2)
+    features, model.fc = model(x), seeded(nn.Linear(512, 2))
     optimizer = torch.optim.SGD(model.fc.parameters(), 0.002)
     for _ in range(15):
         optimizer.zero_grad()

@@ -74,6 +74,20 @@ def test_an_evaluation_of_floats_verifies_is_pictured_and_resumes(project):
     assert "3 already done" in said
 
 
+@pytest.mark.parametrize("name", ["format1", "format2"])
+@pytest.mark.parametrize("mistake", ["--max-iter 7", "--std 0.7", "--classes absent.txt", "--overwrite --target zebra"])
+def test_a_refused_command_leaves_the_folder_as_it_was(name, mistake, tmp_path):
+    def state():
+        return {path: path.read_bytes() for path in out.rglob("*") if path.is_file() and path.suffix != ".lock"}
+
+    project = copy_of_the_project(tmp_path / "here", seen_at=tmp_path / "gone")
+    out = project / name
+    before = state()
+    command = ("attack", project / "in", "-m", project / "net.toml", "--labels", "folders", "-o", out)
+    deepfool(*command, *mistake.split(), code=2)
+    assert state() == before
+
+
 def test_a_migration_that_is_killed_at_any_step_loses_nothing(project, attack, tmp_path):
     for step in itertools.count():
         out = shutil.copytree(project / "format1", tmp_path / str(step))
@@ -82,7 +96,7 @@ def test_a_migration_that_is_killed_at_any_step_loses_nothing(project, attack, t
             events = ("os.rename", "os.remove", "os.rmdir")
             sys.addaudithook(lambda event, _, c=changes, s=step, e=events: event in e and next(c) == s and os._exit(9))
             try:
-                OutputFolder(str(out), Shard()).__enter__()
+                OutputFolder(str(out), Shard()).__enter__().accept()
             finally:
                 os._exit(0)
         killed = os.waitpid(child, 0)[1]

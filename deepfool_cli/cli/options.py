@@ -105,7 +105,7 @@ running = together(
         metavar="MODEL",
         help="NAME[:WEIGHTS], timm:NAME, hf:NAME, a saved model, or CARD.toml.",
     ),
-    option(FIRST, "--weights", type=FILE, metavar="FILE", help="Your own checkpoint for that architecture."),
+    option(FIRST, "--weights", type=FILE, metavar="FILE[:KEY]", help="Your own checkpoint for that architecture."),
     option(
         FIRST, "--labels", type=FILE, metavar="folders|FILE", help="True labels: folder names, or a path,label table."
     ),

@@ -41,11 +41,29 @@ def test_a_layer_whose_train_does_work_gets_it_undone():
 
 
 def test_two_calls_at_once_are_as_if_made_in_turn():
-    model, sizes = rough().train(), (1, 3, 2)
-    state, expected = copy.deepcopy(model.state_dict()), [attack(model, batch(size)).images for size in sizes]
+    """Left to themselves, the first would end, and restore train mode, while the second is at work."""
+    first_is_in, second_is_in, caller = threading.Event(), threading.Event(), threading.local()
+
+    def meeting(x):
+        if (role := vars(caller).pop("role", None)) == "first":
+            first_is_in.set()
+            second_is_in.wait(0.3)
+        elif role == "second":
+            second_is_in.set()
+            first.result(60)
+        return x
+
+    def call(role):
+        caller.role = role
+        return attack(model, batch(2)).images
+
+    model = Wrapped(rough(), meeting).train()
+    state, expected = copy.deepcopy(model.state_dict()), call(None)
     with ThreadPoolExecutor(2) as pool:
-        found = list(pool.map(lambda size: attack(model, batch(size)).images, sizes))
-    assert all(map(torch.equal, found, expected, strict=True)) and all(layer.training for layer in model.modules())
+        first = pool.submit(call, "first")
+        first_is_in.wait(60)
+        found = [pool.submit(call, "second").result(), first.result()]
+    assert all(torch.equal(images, expected) for images in found) and model.training
     assert all(torch.equal(value, state[key]) for key, value in model.state_dict().items())
 
 

@@ -148,10 +148,8 @@ def build_timm(card: Card) -> Built:
     if not config.hf_hub_id or config.num_classes % EMBEDDING_MULTIPLE == 0:
         raise UsageError(f"timm:{name} has no published classifier weights; give yours with --weights")
     path = pretrained.hub_weights(config.hf_hub_id)
-    # timm's own loading, since it renames the keys of older files. Its reader for JAX's would not open this one.
-    source = {"file": path, "custom_load": False}
-    with _NoRandomInit():
-        module = timm.create_model(name, True, pretrained_cfg_overlay=source, in_chans=channels).eval()
+    with _NoRandomInit():  # timm's own loading, since it renames the keys of older files
+        module = timm.create_model(name, True, pretrained_cfg_overlay={"file": path}, in_chans=channels).eval()
     return Built(f"timm:{name}", module, preset, classes, path)
 
 

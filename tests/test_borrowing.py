@@ -67,10 +67,26 @@ def test_two_calls_at_once_are_as_if_made_in_turn():
     assert all(torch.equal(value, state[key]) for key, value in model.state_dict().items())
 
 
-def test_the_data_of_one_call_may_make_another():
+@pytest.mark.parametrize("ahead", [False, True], ids=["as it is read", "ahead, in a thread"])
+def test_the_data_of_one_call_may_make_another(ahead):
     model = linear().train()
-    batches = ((attack(model, x).images, model(x).argmax(1)) for x in greys(6).split(2))
-    assert evaluate(model, batches, norm="l2", radius=0.1).clean_accuracy == 0 and model.training
+    with ThreadPoolExecutor(1) as pool:
+        batches = (pool.map if ahead else map)(
+            lambda x: (attack(model, x).images, model(x).argmax(1)), greys(8).split(2)
+        )
+        assert evaluate(model, batches, norm="l2", radius=0.1).clean_accuracy == 0
+    assert model.training
+
+
+def test_a_call_that_fails_gives_up_its_turn():
+    def batches():
+        yield greys(2), [0, 0]
+        raise OSError
+
+    with pytest.raises(OSError):
+        evaluate(linear(), batches(), norm="l2", radius=0.1)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(attack, tiny(), batch(1)).result(60).success
 
 
 def test_a_thread_that_starts_during_a_call_gets_the_usual_thread_count(monkeypatch):
@@ -103,6 +119,14 @@ def test_a_parallel_wrapper_is_never_run(kind, is_inside, process_group, monkeyp
     monkeypatch.setattr(kind, "forward", None)
     assert torch.equal(attack(model, batch(3)).images, attack(tiny(), batch(3)).images)
     assert wrapper in list(model.modules())
+
+
+def test_a_parallel_wrapper_with_a_forward_of_its_own_keeps_it():
+    class Negated(nn.DataParallel):
+        def forward(self, x):
+            return -super().forward(x)
+
+    assert attack(Negated(tiny()), batch(3)).clean_class.equal(tiny()(batch(3) / 255).argmin(1))
 
 
 def attacked(images):

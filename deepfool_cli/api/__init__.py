@@ -17,7 +17,7 @@ from ..models.classifier import Classifier
 from ..models.load import load
 from ..settings import Format, Method, Settings, Size
 from .arguments import Classes, Images, as_batch, one_each
-from .borrowing import in_turn
+from .borrowing import Turn
 from .preparation import Model, prepared
 from .result import Result, gather
 from .robustness import Evaluation, evaluate
@@ -40,7 +40,7 @@ def load_model(
     """Load whatever the command's `--model` accepts, with its options of the same names."""
     model, checkpoint, names = (os.fspath(path) if path else None for path in (name, weights, classes))
     options = model_options(str(model), checkpoint, names, resize=resize, crop=crop, mean=mean, std=std)
-    with in_turn():
+    with Turn(), torch.inference_mode(False):
         return load(card_for(options))
 
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -15,32 +15,63 @@ from .. import noise
 from ..models.wrappers import bypass_parallel_layers
 from ..network import smoothing
 
-_turn = threading.Lock()
-_has_turn = ContextVar("has_turn", default=False)  # a call's own threads inherit it, and its data may call again
+_is_in_a_call = ContextVar("is_in_a_call", default=False)  # a model may itself call again
 
 
-def _renew_turn() -> None:
-    global _turn
-    _turn = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_turn)
-
-
-@contextmanager
-def in_turn() -> Iterator[None]:
+class Turn:
     """A call changes a model's mode and torch's global settings for a time, so others wait until they are back."""
-    with ExitStack() as stack:
-        if not _has_turn.get():
-            stack.enter_context(_turn)
-            stack.callback(_has_turn.reset, _has_turn.set(True))
-        stack.enter_context(torch.inference_mode(False))
-        yield
+
+    _lock = threading.Lock()
+
+    @classmethod
+    def renew(cls) -> None:
+        cls._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        self._guard, self._has_lock, self._is_over = threading.Lock(), False, False
+        if not _is_in_a_call.get():
+            self._take()
+        self._token = _is_in_a_call.set(True)
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        _is_in_a_call.reset(self._token)
+        self._is_over = True
+        self._give_up()
+
+    def lent_while_reading[Item](self, items: Iterator[Item]) -> Iterator[Item]:
+        """The caller's data may come from another call, in any thread. That one ends before this one goes on."""
+        while True:
+            had_lock = self._give_up()
+            try:
+                item = next(items, None)
+            finally:
+                if had_lock:
+                    self._take()
+            if item is None:
+                return
+            yield item
+
+    def _take(self) -> None:
+        self._lock.acquire()
+        self._has_lock = True
+        if self._is_over:  # the call failed while its data was being read
+            self._give_up()
+
+    def _give_up(self) -> bool:
+        with self._guard:
+            had_lock, self._has_lock = self._has_lock, False
+        if had_lock:
+            self._lock.release()
+        return had_lock
+
+
+os.register_at_fork(after_in_child=Turn.renew)
 
 
 @contextmanager
 def borrowed(module: Any, device: torch.device) -> Iterator[Any]:
-    """The module in eval mode, float32 and on `device`. Call it `in_turn`."""
+    """The module in eval mode, float32 and on `device`. Call it within a `Turn`."""
     with ExitStack() as stack:
         if device.type != "cpu":  # these hold tensors there
             stack.callback(noise.uniform.cache_clear)

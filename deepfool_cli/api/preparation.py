@@ -17,7 +17,7 @@ from ..network.devices import choose_device
 from ..run.workers import SMALL_INPUT_VALUES, Workers
 from ..settings import Settings
 from .arguments import Classes, as_module, as_pictures, plain_classifier
-from .borrowing import borrowed, in_turn
+from .borrowing import Turn, borrowed
 
 Model = nn.Module | Classifier | Callable[[Tensor], Any]
 UNTUNED_VALUES = 256 * 3 * 32 * 32
@@ -31,6 +31,7 @@ class Prepared:
     batch_size: int | None
     is_plain: bool  # a module with no preprocessing of its own
     are_inputs: bool  # the images are used as they are
+    turn: Turn
 
     def sources(self, images: Tensor | Sequence[Image.Image], labels: Classes | None) -> Iterator[Source]:
         steps, settings = self.classifier.preprocessing, self.settings
@@ -72,7 +73,12 @@ def prepared(
     if isinstance(model, Classifier) and (mean is not None or std is not None):
         raise UsageError("a model from load_model normalises its own input, so it takes no mean or std")
 
-    with in_turn(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+    with (
+        Turn() as turn,
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
         if isinstance(model, Classifier):
             are_inputs = isinstance(images, Tensor) and images.shape[2:] == model.preprocessing.crop and not keeps_size
             chosen = choose_device(device)
@@ -87,4 +93,6 @@ def prepared(
                 pictures = as_pictures(examples, None, rounded=True, white_level=settings.white_level)
                 classifier = plain_classifier(module, pictures, mean, std, chosen)
             settings = replace(settings, size="model") if are_inputs else settings
-            yield Prepared(classifier, settings, chosen, batch_size, not isinstance(model, Classifier), are_inputs)
+            yield Prepared(
+                classifier, settings, chosen, batch_size, not isinstance(model, Classifier), are_inputs, turn
+            )

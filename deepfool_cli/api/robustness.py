@@ -71,7 +71,8 @@ def evaluate(
         kept[outcome.ticket] = pixels_of(source, outcome, settings)
 
     with prepared(model, first.images, settings, mean, std, device, batch_size) as ready:
-        sources = (source for batch in chain([first], remaining) for source in ready.sources(*batch))
+        every_batch = chain([first], ready.turn.lent_while_reading(remaining))
+        sources = (source for batch in every_batch for source in ready.sources(*batch))
         run = evaluation.of_sources(ready.workers(image_count), sources, keep if keep_images else None)
     figures = Figures(run, settings.radii)
     (at,) = figures.robust_accuracy

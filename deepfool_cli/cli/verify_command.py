@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 @click.command(cls=Unambiguous)
 @click.argument("folder", type=click.Path(), metavar="OUT")
 @click.option("-m", "--model", metavar="MODEL", help="The run's own card, or another model to measure transfer to.")
-@click.option("--weights", type=click.Path(), metavar="FILE", help="The checkpoint, if it has moved or is another.")
+@click.option(
+    "--weights", type=click.Path(), metavar="FILE[:KEY]", help="The checkpoint, if it has moved or is another."
+)
 @click.option("-q", "--quiet", is_flag=True, envvar="DEEPFOOL_QUIET", help="No progress and no summary.")
 def verify(folder: str, model: str | None, weights: str | None, quiet: bool) -> int:
     """Check a run's files again with the plain model.

@@ -13,7 +13,7 @@ from ..errors import UsageError, some_of
 from .decode import Content, check_limits
 from .inputs import Dataset, Labels
 from .layout import channel_axis, channels_last, check_values, whole_if_possible
-from .own_labels import as_labels, choose, not_one_each
+from .own_labels import Column, as_labels, choose, not_one_each
 
 CHUNK_VALUES = 1 << 22
 
@@ -33,6 +33,10 @@ class _Array:
     @property
     def shape_in_words(self) -> str:
         return " x ".join(map(str, self.shape))
+
+    def has_rows(self, count: int) -> bool:
+        """Also if it lies on its side, as 1 x N."""
+        return self.shape[0] == count or self.shape == (1, count)
 
     def rows(self, first: int, count: int) -> NDArray[Any]:
         if self.dtype.hasobject:
@@ -68,15 +72,15 @@ class Arrays(Dataset):
 
     def _labels(self) -> Labels:
         count = len(self.members)
-        others = {name: array for name, array in self._arrays.items() if name != self._name}
-        tables = {name: array for name, array in others.items() if len(array.shape) in (1, 2)}
-        fitting = [name for name, array in tables.items() if count in (array.shape[0], array.size)]
-        integers = [name for name in fitting if tables[name].size == count and tables[name].dtype.kind in "iu"]
-        if not (name := choose(others, fitting, integers, self._name, self.path)):
+        columns = [
+            Column(name, array.has_rows(count), array.size == count and array.dtype.kind in "iu")
+            for name, array in self._arrays.items()
+            if name != self._name and len(array.shape) in (1, 2)
+        ]
+        if not (name := choose(columns, self._name, self.path)):
             return Labels()
-        array = others[name]
-        if name not in fitting:
-            raise not_one_each(array.title, f"its shape is {array.shape_in_words or 'empty'} for {count} images")
+        if not (array := self._arrays[name]).has_rows(count):
+            raise not_one_each(array.title, f"its shape is {array.shape_in_words} for {count} images")
         values = array.rows(0, array.shape[0]).reshape(count, -1)
         if values.shape[1] == 1:
             values = values[:, 0].astype(str) if values.dtype.kind == "S" else values[:, 0]

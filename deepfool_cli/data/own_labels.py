@@ -3,42 +3,59 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ..errors import UsageError, some_of
 from .inputs import Label, NamedClass
 
 log = logging.getLogger(__name__)
 
-LABEL_WORDS = {"y", "label", "labels", "target", "targets", "class", "category"}
-NEUTRAL_WORDS = {"id", "ids", "idx", "index", "fine"}  # label_id and CIFAR-100's fine_label are plain labels
+LABEL_WORDS = {"y", "label", "labels", "target", "targets", "class", "category", "true", "truth", "gt"}
+IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data", "input", "inputs"}
+SPLITS = {"train", "val", "valid", "validation", "test"}
+SECONDARY = {"name", "names", "text", "coarse", "ids"}  # label_name gives way to label_id, and coarse_label to any
 PREDICTIONS = re.compile(r"pred.*|logits?|prob.*|scores?|outputs?|hat|adv")
 BOOKKEEPING = {"id", "ids", "idx", "index", "indices", "fold", "folds", "split", "group", "groups", "order"}
-SPLITS = {"train", "val", "valid", "validation", "test"}
 HIDDEN = -1  # as a published test set has it
 
 
-def choose(names: Iterable[str], fitting: Collection[str], of_classes: Collection[str], images: str, file: str) -> str:
-    """The name of the labels, or "". Only the `fitting` have an entry for each image, and `of_classes` may hold
-    classes whatever they are called."""
-    own = _words(images)
-    usable = [name for name in names if _may_be_labels(_words(name), own)]
-    worded = [name for name in usable if _words(name) & LABEL_WORDS]
-    plain = [name for name in worded if _words(name) <= LABEL_WORDS | NEUTRAL_WORDS | own]  # y_test for x_test
+class Column(NamedTuple):
+    """Or an array, beside the images."""
+
+    name: str
+    fits: bool  # it has an entry for each image
+    has_integers: bool
+    has_class_names: bool = False
+
+    @property
+    def words(self) -> set[str]:
+        return _words(self.name)
+
+
+def choose(columns: Sequence[Column], images: str | None, file: str) -> str | None:
+    """The name of the labels. `images` is the name of their array; a table's y is a coordinate, and its lone
+    integer column may be anything."""
+    own = _words(images or "") - IMAGE_WORDS
+    label_words = LABEL_WORDS if images else LABEL_WORDS - {"y"}
+    usable = [column for column in columns if _may_be_labels(column.words, own)]
+    unnamed = [column for column in usable if not column.words & BOOKKEEPING]
+    named = [each for each in usable if each.words & label_words or (each.has_class_names and each in unnamed)]
+    main = [column for column in named if not column.words & (SECONDARY | SPLITS) - own]
     likeliest_first = (
-        [name for name in plain if name in fitting and name.lower() in ("label", "labels")],
-        [name for name in plain if name in fitting],
-        plain,  # so that the caller says what is wrong with it
-        [name for name in worded if name in fitting],
-        [name for name in usable if name in of_classes and not _words(name) & BOOKKEEPING],
+        [column for column in main if column.words & own],  # y_test for x_test
+        [column for column in named if column.fits and column.name.lower() in ("label", "labels")],
+        [column for column in main if column.fits],
+        [column for column in named if column.fits],
+        main,  # so that the caller says what is wrong with it
+        [column for column in unnamed if column.fits and column.has_integers and images],
     )
-    found = next(filter(None, likeliest_first), [""])
+    found = [column.name for column in next(filter(None, likeliest_first), [])]
     if len(found) > 1:
-        raise UsageError(f"{file}: any of {some_of(found)} may be the labels; call that one `labels`, or give --labels")
-    if of_classes and not found[0]:
-        log.warning("%s has no labels, unless they are in %s; if so, call that `labels`", file, some_of(of_classes))
-    return found[0]
+        raise UsageError(f"{file}: any of {some_of(found)} may be the labels; keep one as `labels`, or give --labels")
+    if not found and (unused := [column.name for column in columns if column.fits and column.has_integers]):
+        log.warning("%s has no labels, unless they are in %s; if so, call that `labels`", file, some_of(unused))
+    return found[0] if found else None
 
 
 def _words(name: str) -> set[str]:
@@ -47,7 +64,7 @@ def _words(name: str) -> set[str]:
 
 def _may_be_labels(words: set[str], of_images: set[str]) -> bool:
     is_another_split = words & SPLITS and of_images & SPLITS and not words & of_images & SPLITS
-    return not is_another_split and not any(map(PREDICTIONS.fullmatch, words))
+    return not is_another_split and not any(map(PREDICTIONS.fullmatch, words - of_images))
 
 
 def as_labels(values: Sequence[Any], subject: str, class_names: tuple[str, ...] = ()) -> list[Label | None]:

@@ -1,7 +1,6 @@
 """Finding the class that a user means."""
 
 import logging
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,6 +13,8 @@ from ..data.label_tables import NUMBER, comparable
 from ..errors import UsageError, did_you_mean, some_of
 
 log = logging.getLogger(__name__)
+
+MANY = 100  # classes
 
 
 @cache
@@ -57,20 +58,22 @@ class ClassIndex:
         return matches[0]
 
     def _has_the_order_of(self, names: tuple[str, ...]) -> bool:
-        """Whether a data set's indices are the model's. They are unless a name says otherwise."""
+        """Whether a data set's indices are the model's: most names must say so, and none may say otherwise."""
         if len(names) != len(self._names):
             return False
         unconfirmed = []
         for index, name in enumerate(names):
-            known = self._classes.get(comparable(name), set())
-            ours, theirs = (set(re.findall(r"\w+", comparable(text))) for text in (self._names[index], name))
-            if index in known or theirs <= ours or (ours <= theirs and not known):  # "crane" is "crane bird"
+            if any(index in self._classes.get(comparable(part), ()) for part in (name, *name.split(","))):
                 continue
-            if len(known) == 1:
+            # ImageNet's two cranes are the model's "crane bird" and "crane". Among few classes, that is no excuse.
+            is_short_for_ours = len(names) >= MANY and comparable(name) in comparable(self._names[index]).split()
+            if len(self._classes.get(comparable(name), ())) == 1 and not is_short_for_ours:
                 return False
-            unconfirmed.append(f"{name!r} as {self._names[index]!r}")
+            unconfirmed.append(f"{name!r} is {self._names[index]!r}")
+        if 2 * len(unconfirmed) >= len(names):
+            return False
         if unconfirmed:
-            log.info("assuming that the data set's classes are in the model's order: %s", some_of(unconfirmed))
+            log.info("the data set's classes are in the model's order, so assuming %s", some_of(unconfirmed))
         return True
 
 

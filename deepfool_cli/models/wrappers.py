@@ -12,9 +12,14 @@ from torch.overrides import TorchFunctionMode
 PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
+def _is_only_parallel(module: nn.Module) -> bool:
+    """A subclass with a forward of its own is part of the model."""
+    return any(isinstance(module, kind) and type(module).forward is kind.forward for kind in PARALLEL)
+
+
 def unwrapped(module: nn.Module) -> nn.Module:
     """A compiled module is unwrapped too, since its backward pass can run only once."""
-    inner = module.module if isinstance(module, PARALLEL) else getattr(module, "_orig_mod", module)
+    inner = module.module if _is_only_parallel(module) else getattr(module, "_orig_mod", module)
     return module if inner is module else unwrapped(inner)
 
 
@@ -24,7 +29,7 @@ def bypass_parallel_layers(module: nn.Module) -> Callable[[], None]:
         (parent, name, child)
         for parent in module.modules()
         for name, child in parent._modules.items()
-        if isinstance(child, PARALLEL)
+        if child is not None and _is_only_parallel(child)
     ]
     for parent, name, child in found:
         parent._modules[name] = _Through(child.module)

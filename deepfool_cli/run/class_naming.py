@@ -4,7 +4,7 @@ import logging
 import os
 from dataclasses import replace
 
-from ..data.inputs import Input, Label
+from ..data.inputs import Input, Label, NamedClass
 from ..data.listing import Listing
 from ..errors import UsageError, some_of
 from ..models.classifier import Classifier
@@ -88,5 +88,9 @@ def _check(classifier: Classifier, texts: set[Label]) -> None:
             break
     if faults and not classifier.names_known:
         faults.append("name the model's classes with --classes")
+    elif faults and any(
+        isinstance(text, NamedClass) and len(text.among) == len(classifier.class_names) for text in texts
+    ):
+        faults.append("if the data set's classes are in the model's order, add --classes indices")
     if faults:
         raise UsageError("; ".join(faults))

@@ -3,7 +3,7 @@
 import errno
 import os
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -91,7 +91,7 @@ class OutputFolder:
                 self.ledger.append(self._lost_entries())
             self._is_accepted = True
             for entry, moved_from in self._amendments:
-                self._record_amendment(entry, moved_from)
+                self.amend(entry, moved_from)
 
     def begin(self, manifest: Manifest, overwrite: bool, inputs: Iterable[Input]) -> None:
         """Record the run's settings, unless they differ from those of the rows that are here."""
@@ -117,11 +117,9 @@ class OutputFolder:
 
     def amend(self, entry: Entry, moved_from: str) -> None:
         """Record where an input is now, whose row still holds."""
-        self._amendments.append((entry, moved_from))
-        if self._is_accepted:
-            self._record_amendment(entry, moved_from)
-
-    def _record_amendment(self, entry: Entry, moved_from: str) -> None:
+        if not self._is_accepted:
+            self._amendments.append((entry, moved_from))
+            return
         with self._writing():
             self.ledger.append([entry], moved_from)
             if entry.output:
@@ -206,16 +204,13 @@ class OutputFolder:
         self._images.delete(entry)
         return False
 
-    def _remove_departed(self, given: Collection[str]) -> None:
+    def _remove_departed(self, given: dict[str, Input]) -> None:
         """That is left to the last shard to finish, since another may yet take over their rows."""
         self._locks.leave()
-        known = self.ledger.entries
-        others = [entry for path, entry in known.items() if path not in given]
-        if others and not self._locks.others_running():
-            moved = [entry._replace(input=path) for entry, path in self._amendments if path != entry.input]
-            contents = {known[path].sha256 for path in given if path in known}
-            if found := departed(others + moved, contents) & known.keys():
-                self._remove(list(found))
+        if self.ledger.entries.keys() - given.keys() and not self._locks.others_running():
+            rounded = not Manifest.read(self.path).request.settings.evaluates
+            if found := departed(self.ledger, given, rounded):
+                self._remove(found)
 
     def _lost_entries(self) -> list[Entry]:
         """From results.csv, where the ledger has been lost, emptied or cut short."""

@@ -4,13 +4,13 @@ ledger alone; nothing here writes."""
 import os
 import re
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
 from ..data.find import Finder
-from ..data.inputs import Input, sha256_of
+from ..data.inputs import DATASET, Input, sha256_of
 from ..data.listing import Listing
 from ..disk import file_stamp
 from ..errors import ImageError, UsageError
@@ -18,6 +18,8 @@ from ..models.class_index import ClassIndex
 from ..results.manifest import Manifest
 from ..settings import FOLDERS
 from .ledger import Entry, Ledger
+
+SHARD = re.compile(r"(.*)-\d+-of-(\d+)[^/]*")  # as in test-00000-of-00003.parquet
 
 
 class Decision(NamedTuple):
@@ -111,20 +113,37 @@ def _last_name(path: str) -> str:
     return re.split("[/#]", path)[-1]
 
 
-def departed(others: Iterable[Entry], contents: Collection[str | None]) -> set[str]:
-    """Of the inputs that a run was not given, the members that have left their data set. `contents` are the hashes of
-    those that it was given."""
-    find, found, of_missing_files = Finder().at, set[str](), defaultdict[str, list[Entry]](list)
-    for entry in others:
-        if "#" not in entry.input or not (member := (item := find(entry.input)).member):
+def departed(ledger: Ledger, given: Mapping[str, Input], rounded: bool) -> list[str]:
+    """The members that have left their data set, among those that a run was not given.
+
+    The results of a data set that was simply deleted stay, as a file's do.
+    """
+    entries, find, found = ledger.entries, Finder().at, []
+    contents = {entries[path].sha256 for path in given if path in entries} - {None}
+    datasets = {item.member.dataset for item in given.values() if item.member}
+    files = set(map(_file_of, datasets))
+    shard_counts = {shard.groups() for shard in map(SHARD.fullmatch, files) if shard}
+    splits = {split for split, _ in shard_counts}
+    for path, entry in entries.items():
+        if path in given or "#" not in path or not (member := (item := find(path)).member):
             continue
-        if not item.exists:
-            of_missing_files[member.dataset].append(entry)
-        elif entry.stamp != item.stamp or entry.status == "error":
-            with suppress(UsageError):  # a damaged file shows nothing about its members
-                found |= set() if member.name in member.open().members else {entry.input}
-    # A result outlasts a deleted data set. But one that mostly turns up again was renamed, or split anew.
-    for entries in of_missing_files.values():
-        again = [entry for entry in entries if entry.sha256 and entry.sha256 in contents]
-        found |= {entry.input for entry in (entries if 2 * len(again) >= len(entries) else again)}
+        file, shard = _file_of(member.dataset), SHARD.fullmatch(member.dataset)
+        if not item.exists:  # it may have been renamed, or split into another number of shards
+            is_gone = entry.sha256 in contents or (shard and shard[1] in splits and shard.groups() not in shard_counts)
+        elif entry.sha256 in contents and file in files and member.dataset not in datasets:  # now FILE.npz:NAME
+            is_gone = True
+        else:
+            is_gone = (entry.stamp != item.stamp or entry.status == "error") and _differs(item, entry, rounded)
+        found += [path] if is_gone else []
     return found
+
+
+def _file_of(dataset: str) -> str:
+    return match["file"] if (match := DATASET.fullmatch(dataset)) else dataset
+
+
+def _differs(item: Input, entry: Entry, rounded: bool) -> bool:
+    assert item.member
+    with suppress(UsageError, ImageError):  # a damaged file shows nothing about its members
+        return item.member.name not in item.member.open().members or entry.sha256 != sha256_of(item.read(rounded))
+    return False

@@ -17,7 +17,7 @@ from torchvision.transforms import functional as transforms
 from ..data.decode import open_image, read, to_pillow
 from ..data.find import Finder
 from ..data.preprocessing import Preprocessing
-from ..disk import inside
+from ..disk import file_sha256, inside
 from ..errors import ImageError, UsageError, failing_as
 from ..models.card import card_for, model_options, runs_code
 from ..models.classifier import Classifier
@@ -40,6 +40,9 @@ class Verifier:
         own = run.manifest.request.options
         if model is None and runs_code(own.model):  # a folder is only data
             raise UsageError(f"this run's model can run code; if you trust it, add --model {own.model}")
+        stored = run.manifest.model
+        if stored.weights_key and weights and os.path.isfile(weights):  # the run's checkpoint may only have moved
+            weights += f":{stored.weights_key}" * (file_sha256(weights) == stored.weights_file_sha256)
         given = model_options(model or own.model, weights)
         # A card of the run's name, wherever it now lies, is meant as a check of the run. A transfer figure with
         # exit code 0 would mislead.

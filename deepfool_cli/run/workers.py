@@ -129,7 +129,7 @@ class Workers:
                     works[number] = stack.enter_context(closing(Forked(works[number])))
             stack.callback(inbox.close)
             # A daemon, since it may be waiting for a stream's next path when the run ends.
-            threading.Thread(target=copy_context().run, args=(inbox.fill, tasks), daemon=True).start()
+            threading.Thread(target=inbox.fill, args=(tasks,), daemon=True).start()
             if self.count == 1 and not tick:  # another thread would start a second OpenMP pool, and slow both
                 serve(0)
             else:

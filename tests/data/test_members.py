@@ -61,6 +61,27 @@ def test_a_member_that_has_left_takes_its_row_and_file_with_it(attack, tmp_path,
     assert [row["status"] for row in rows(out)] == ["fooled"] * 4 and len(files(out)) == 6
 
 
+def test_shards_that_are_split_anew_lose_their_rows_but_not_those_that_are_done_in_turn(attack, tmp_path, out):
+    folder = write_shards(tmp_path / "set", 3, FILES[:6], LABELS[:6])
+    for shard in sorted(folder.rglob("*.parquet")):
+        attack(shard)
+        shard.unlink()
+    assert len(rows(out)) == 6
+    attack(write_shards(folder, 1, FILES[:1], LABELS[:1]))
+    assert len(rows(out)) == 1
+
+
+def test_no_stale_row_hides_outside_a_sample_or_behind_another_spelling(card, tmp_path, out):
+    np.savez(path := tmp_path / "d.npz", x=PIXELS[:6])
+    deepfool("attack", path, "-o", out, "-m", card)
+    np.savez(path, x=PIXELS[[0, 1, 12, 13, 14, 15]])
+    deepfool("attack", f"{path}#5", "-o", out, "-m", card)
+    assert [row["input"][-1] for row in rows(out)] == ["0", "1", "5"]
+    np.savez(path, x=PIXELS[[0, 1, 12, 13, 14, 15]], more=PIXELS)
+    deepfool("attack", f"{path}:x", "-o", out, "-m", card)
+    assert len(rows(out)) == 6 and "6 of 6" in deepfool("verify", out, "-m", card).stderr
+
+
 def write_form(form, items, place, rng):
     """`items` are pairs of pixels and a class, by name."""
     members = {f"{NAMES[label]}/{name}.png": png(pixels) for name, (pixels, label) in items.items()}
@@ -175,19 +196,21 @@ def test_a_rerun_on_a_copy_unpacks_the_archive_a_fixed_number_of_times(attack, t
         ("t10k-images-idx3-ubyte", b"\0\0\x08\x03" + bytes(40), "an IDX file"),
         ("t10k-images-idx3-ubyte.gz", gzip.compress(b"\0\0\x08\x03"), "a gzip file"),
         ("test_batch", pickle.dumps({"data": PIXELS}, 2), "a CIFAR batch"),
-        ("d.parquet", None, "only the path a/1.png"),
     ],
-    ids=["idx", "gzip", "cifar", "paths"],
+    ids=["idx", "gzip", "cifar"],
 )
 def test_data_that_cannot_be_read_gets_its_true_cause(name, content, cause, attack, tmp_path):
-    if content:
-        (tmp_path / name).write_bytes(content)
-    else:
-        kind = pyarrow.struct({"bytes": pyarrow.binary(), "path": pyarrow.string()})
-        pyarrow.parquet.write_table(
-            pyarrow.table({"image": pyarrow.array([{"path": "a/1.png"}], kind)}), tmp_path / name
-        )
+    (tmp_path / name).write_bytes(content)
     assert cause in attack(tmp_path / name)[0]["message"]
+
+
+@pytest.mark.parametrize("cell", [{"path": "a/1.png"}, {"bytes": b"0123456789abcdef"}, "a/1.png"])
+def test_a_table_with_no_images_is_refused_or_beside_pictures_named(cell, inputs, caplog):
+    kind = pyarrow.struct({"bytes": pyarrow.binary(), "path": pyarrow.string()}) if isinstance(cell, dict) else None
+    pyarrow.parquet.write_table(pyarrow.table({"image": pyarrow.array([cell], kind)}), inputs / "side.parquet")
+    assert len(found_in(inputs)) == 4 and "side.parquet" in caplog.text
+    with pytest.raises(UsageError, match="only their paths"):
+        found_in(inputs / "side.parquet")
 
 
 def test_an_array_of_labels_is_no_table(attack, inputs, tmp_path):

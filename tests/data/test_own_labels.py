@@ -53,6 +53,9 @@ def test_the_labels_are_told_from_what_lies_beside_them(arrays, form, tmp_path):
         {"y_train": OTHERS, "y_test": LABELS},
         {"arr_1": LABELS, "ids": IDS},
         {"labels": np.array(NAMES), "y": LABELS},
+        {"labels": OTHERS, "test_labels": LABELS},
+        {"y": OTHERS, "y_test": LABELS},
+        {"gt": LABELS, "class_ids": np.arange(5)},
     ],
 )
 def test_an_array_of_labels_may_have_any_usual_shape_or_name(arrays, tmp_path):
@@ -70,6 +73,8 @@ def test_other_numbers_are_never_the_labels_and_a_warning_names_them(name, tmp_p
         ("npz", {"labels": LABELS % 2 * 2 - 1}, "label -1, but classes count from 0"),
         ("parquet", {"labels": LABELS % 2 * 2 - 1}, "label -1, but classes count from 0"),
         ("npz", {"labels": LABELS[1:]}, "its shape is 19 for 20 images"),
+        ("npz", {"true_labels": LABELS[1:], "camera": OTHERS}, "its shape is 19"),
+        ("npz", {"true_label": LABELS, "target_class": OTHERS}, "may be the labels"),
         ("npz", {"labels": LABELS / 4}, "it has 0.25"),
         ("npz", {"labels": np.ones((20, 5))}, "one class for each image"),
         ("parquet", {"labels": np.ones((20, 2), int)}, r"it has \[1, 1\]"),
@@ -84,6 +89,27 @@ def test_unclear_labels_are_refused_unless_a_table_stands_in(form, arrays, cause
         labels_in(path)
     (table := tmp_path / "labels.csv").write_text("path,label\n" + "".join(f"{path}#{n},cat\n" for n in IDS))
     assert [item.label for item in Listing(Finder().named([str(path)]), False, str(table), None)] == ["cat"] * 20
+
+
+def test_a_name_counts_for_what_it_says_about_these_images(tmp_path, caplog):
+    np.savez(tmp_path / "d.npz", x_adv=PIXELS, y_adv=LABELS, x=PIXELS, y=OTHERS, y_test=IDS)
+    assert labels_in(f"{tmp_path}/d.npz:x_adv") == LABELS.tolist() == labels_in(f"{tmp_path}/d.npz:x")[::-1]
+    write_table(tmp_path / "d.parquet", FILES, NAMES, species=LABELS, x=IDS, y=OTHERS)
+    assert labels_in(tmp_path / "d.parquet") == [NAMES[n] for n in LABELS]
+    write_table(tmp_path / "d.parquet", FILES, digit=LABELS)
+    assert labels_in(tmp_path / "d.parquet") == [None] * 20 and "digit" in caplog.text
+
+
+@pytest.mark.parametrize("names", [["tumor", "without tumor"], ["with tumor", "without tumor"], ["sick", "well"]])
+def test_an_order_that_the_names_do_not_confirm_must_be_asked_for(names, attack, tmp_path):
+    card = tmp_path / "two.toml"
+    card.write_text(
+        'architecture = "support:tiny"\narguments.classes = 2\nresize = 16\nclasses = ["no tumor", "tumor"]'
+    )
+    write_table(tmp_path / "d.parquet", FILES[:2], names, label=[0, 1])
+    with pytest.raises(UsageError, match="--classes indices"):
+        attack(tmp_path / "d.parquet", model=card)
+    assert [row["label"] for row in attack(tmp_path / "d.parquet", model=card, classes="indices")] == [0, 1]
 
 
 def test_hidden_labels_are_none_and_names_stay_names(tmp_path):
@@ -119,7 +145,7 @@ def test_imagenets_parquet_goes_by_index_while_its_names_agree(second_crane, tmp
 def test_shards_from_a_pipe_get_the_labels_that_they_get_from_a_file(has_names, card, tmp_path):
     if not has_names:
         (card := tmp_path / "bare.toml").write_text('architecture = "support:tiny"\nresize = 16')
-    folder = write_shards(tmp_path / "set", 2, FILES[::5], LABELS[::5], ["ant", "bees", "cats", "dogs", "eels"])
+    folder = write_shards(tmp_path / "set", 2, FILES[::5], LABELS[::5], ["ant", "bee", "cat", "dogs", "eel"])
     (tmp_path / "list").write_text(listed := "".join(f"{path}\n" for path in sorted(folder.rglob("*.parquet"))))
     deepfool("attack", "--files-from", tmp_path / "list", "-o", tmp_path / "file", "-m", card, "--batch-size", 1)
     with piped(listed) as pipe:

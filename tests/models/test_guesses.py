@@ -1,6 +1,7 @@
 """A guess about a model is said aloud, and doubt is refused."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -98,6 +99,8 @@ def test_the_set_of_weights_is_named_and_can_be_chosen(inputs, card, tmp_path, o
     assert "other weights" in deepfool(*command, f"{path}:state_dict_ema", code=2).stderr
     assert "assuming" not in deepfool(*command, f"{path}:state_dict_ema", "--overwrite").stderr
     assert "1 of 1" in deepfool("verify", out, "-m", card).stderr
+    moved = shutil.copy(path, tmp_path / "moved.pt")
+    assert "1 of 1 fooled rows hold" in deepfool("verify", out, "-m", card, "--weights", moved).stderr
     x = batch(1) / 255
     assert torch.equal(load_model(card, weights=f"{path}:state_dict_ema").module.module(x), averaged(x))
     assert "state_dict, state_dict_ema" in deepfool(*command, f"{path}:ema", code=2).stderr

@@ -3,6 +3,7 @@
 import copy
 import gc
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -76,6 +77,19 @@ def test_the_data_of_one_call_may_make_another(ahead):
         )
         assert evaluate(model, batches, norm="l2", radius=0.1).clean_accuracy == 0
     assert model.training
+
+
+def test_two_evaluations_that_wait_for_their_data_end_in_turn():
+    def slowly(pause):
+        for x in greys(4).split(2):
+            yield x, [0, 0]
+            time.sleep(pause)
+            modes.append(model.training)
+
+    model, modes = linear().train(), []
+    with ThreadPoolExecutor(2) as pool:
+        calls = [pool.submit(evaluate, model, slowly(pause), norm="l2", radius=9) for pause in (0.05, 0.4)]
+    assert [call.exception() for call in calls] == [None] * 2 and modes == [False] * 4 and model.training
 
 
 def test_a_call_that_fails_gives_up_its_turn():

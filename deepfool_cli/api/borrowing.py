@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import nn
@@ -21,49 +21,42 @@ _is_in_a_call = ContextVar("is_in_a_call", default=False)  # a model may itself 
 class Turn:
     """A call changes a model's mode and torch's global settings for a time, so others wait until they are back."""
 
-    _lock = threading.Lock()
+    _changed = threading.Condition()
+    _begun: ClassVar[list[Turn]] = []  # each within the one before, which has lent its turn
+    _is_lent = False
 
     @classmethod
     def renew(cls) -> None:
-        cls._lock = threading.Lock()
+        cls._changed, cls._begun = threading.Condition(), []
 
     def __enter__(self) -> Self:
-        self._guard, self._has_lock, self._is_over = threading.Lock(), False, False
-        if not _is_in_a_call.get():
-            self._take()
+        with self._changed:
+            self._changed.wait_for(lambda: not self._begun or self._begun[-1]._is_lent or _is_in_a_call.get())
+            self._begun.append(self)
         self._token = _is_in_a_call.set(True)
         return self
 
     def __exit__(self, *failure: object) -> None:
         _is_in_a_call.reset(self._token)
-        self._is_over = True
-        self._give_up()
+        with self._changed:
+            self._begun.remove(self)
+            self._changed.notify_all()
 
     def lent_while_reading[Item](self, items: Iterator[Item]) -> Iterator[Item]:
         """The caller's data may come from another call, in any thread. That one ends before this one goes on."""
         while True:
-            had_lock = self._give_up()
+            with self._changed:
+                self._is_lent = True
+                self._changed.notify_all()
             try:
                 item = next(items, None)
             finally:
-                if had_lock:
-                    self._take()
+                with self._changed:
+                    self._is_lent = False
+                    self._changed.wait_for(lambda: self not in self._begun[:-1])
             if item is None:
                 return
             yield item
-
-    def _take(self) -> None:
-        self._lock.acquire()
-        self._has_lock = True
-        if self._is_over:  # the call failed while its data was being read
-            self._give_up()
-
-    def _give_up(self) -> bool:
-        with self._guard:
-            had_lock, self._has_lock = self._has_lock, False
-        if had_lock:
-            self._lock.release()
-        return had_lock
 
 
 os.register_at_fork(after_in_child=Turn.renew)

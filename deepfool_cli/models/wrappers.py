@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, fx, nn
@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
-def _is_only_parallel(module: nn.Module) -> bool:
+def _is_only_parallel(module: object) -> TypeGuard[nn.DataParallel[Any]]:
     """A subclass with a forward of its own is part of the model."""
     return any(isinstance(module, kind) and type(module).forward is kind.forward for kind in PARALLEL)
 
@@ -29,7 +29,7 @@ def bypass_parallel_layers(module: nn.Module) -> Callable[[], None]:
         (parent, name, child)
         for parent in module.modules()
         for name, child in parent._modules.items()
-        if child is not None and _is_only_parallel(child)
+        if _is_only_parallel(child)
     ]
     for parent, name, child in found:
         parent._modules[name] = _Through(child.module)

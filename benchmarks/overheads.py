@@ -1,6 +1,7 @@
 """What the parts around the model cost: other routes to the same network, data sets, and repeated calls."""
 
-import io
+import os
+import shutil
 import tempfile
 import time
 from argparse import Namespace
@@ -66,24 +67,34 @@ def training(arguments: Namespace) -> None:
 
 
 def datasets(arguments: Namespace) -> None:
-    """50,000 images of 32 x 32 in three forms, and a linear model so that all but the model is measured."""
+    """Images of 32 x 32 in each form, and a linear model so that all but the model is measured."""
+    for count in (1_000, 10_000):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "small.py").write_text(SMALL_MODEL.replace("16", "32"))
+            Path(folder, "small.toml").write_text('architecture = "small.py:model"\nresize = 32\nmean = 0.5\n')
+            _write_each_form(Path(folder, "data"), count)
+            shutil.copytree(f"{folder}/data", f"{folder}/copy", copy_function=shutil.copy)
+            print(f"\n{count} images: a first run, and a rerun on a copy")
+            for name in sorted(os.listdir(f"{folder}/data")):
+                options = ("-o", f"{folder}/out/{name}", "-qm", f"{folder}/small.toml")
+                runs = (
+                    measure(*DEEPFOOL, "attack", f"{folder}/{place}/{name}", *options) for place in ("data", "copy")
+                )
+                print(f"{name:16}", *(f"{seconds:6.1f} s, {peak:4.0f} MB" for seconds, peak in runs), flush=True)
+
+
+def _write_each_form(folder: Path, count: int) -> None:
     import pyarrow.parquet
 
-    pixels = np.random.default_rng(0).integers(0, 256, (arguments.count or 50_000, 32, 32, 3), dtype=np.uint8)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "small.py").write_text(SMALL_MODEL.replace("16", "32"))
-        Path(folder, "small.toml").write_text('architecture = "small.py:model"\nresize = 32\nmean = 0.5\n')
-        Path(folder, "folder").mkdir()
-        cells = []
-        for number, image in enumerate(pixels):
-            Image.fromarray(image).save(file := io.BytesIO(), "PNG")
-            Path(folder, f"folder/{number}.png").write_bytes(file.getvalue())
-            cells.append({"bytes": file.getvalue(), "path": None})
-        np.savez(f"{folder}/d.npz", images=pixels)
-        pyarrow.parquet.write_table(pyarrow.table({"image": cells}), f"{folder}/d.parquet")
-        print(f"\n{len(pixels)} images, {pixels.nbytes / 1e6:.0f} MB")
-        for name in ("folder", "d.npz", "d.parquet"):
-            options = ("-o", f"{folder}/out-{name[-3:]}", "-qm", f"{folder}/small.toml")
-            print(
-                "{}: {:.1f} s, peak {:.0f} MB".format(name, *measure(*DEEPFOOL, "attack", f"{folder}/{name}", *options))
-            )
+    pixels = np.random.default_rng(0).integers(0, 256, (count, 32, 32, 3), dtype=np.uint8)
+    for name in ("folder", "shards"):
+        (folder / name).mkdir(parents=True)
+    for number, image in enumerate(pixels):
+        Image.fromarray(image).save(folder / f"folder/{number}.png")
+    for kind in ("zip", "tar", "gztar"):
+        shutil.make_archive(str(folder / "d"), kind, folder / "folder")
+    np.savez(folder / "d.npz", images=pixels)
+    np.savez_compressed(folder / "compressed.npz", images=pixels)
+    for shard, numbers in enumerate(np.array_split(np.arange(count), 4)):
+        cells = [{"bytes": (folder / f"folder/{number}.png").read_bytes(), "path": None} for number in numbers]
+        pyarrow.parquet.write_table(pyarrow.table({"image": cells}), folder / f"shards/{shard}.parquet")

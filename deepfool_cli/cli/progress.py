@@ -74,7 +74,7 @@ class RowPrinter(Listener):
         if total := summary.statuses.total():
             facts.append(f"{summary.seconds:.1f} s, {total / summary.seconds:.3g} images/s")
         if unlabelled := job.listing.unlabelled:
-            log.warning("%d of the inputs have no label, such as %s", len(unlabelled), unlabelled[0])
+            log.warning("there is no label for %d of the inputs, such as %s", len(unlabelled), unlabelled[0])
         if self._folder:
             facts.append(f"results in {os.path.join(self._folder, RESULTS)}")
         log.info("%s", "; ".join(facts))

@@ -70,6 +70,7 @@ def _make_with_seed(make: Callable[[], nn.Module], seed: int) -> tuple[nn.Module
 
 
 def _load_file(card: Card) -> Built:
+    importlib.import_module("torchvision")  # the file may use its operators
     path = os.path.join(card.folder, card.architecture)
     name = os.path.basename(card.architecture)
     records = zipfile.ZipFile(path).namelist() if zipfile.is_zipfile(path) else []

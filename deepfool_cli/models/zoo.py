@@ -142,9 +142,8 @@ def build_timm(card: Card) -> Built:
     preset = _timm_preset(name, config)
     classes = ClassNames(imagenet_names() if config.num_classes == 1000 else ())
     if card.weights:
-        return _fit(
-            construct, config.num_classes or 1000, read_checkpoint(card.weights), f"timm:{name}", preset, classes
-        )
+        checkpoint = read_checkpoint(card.weights)
+        return _fit(construct, config.num_classes or 1000, checkpoint, f"timm:{name}", preset, classes)
     if not config.hf_hub_id or config.num_classes % EMBEDDING_MULTIPLE == 0:
         raise UsageError(f"timm:{name} has no published classifier weights; give yours with --weights")
     path = pretrained.hub_weights(config.hf_hub_id)
@@ -189,7 +188,9 @@ def _fit(
             state = fine_tuned.with_cifar_stem(module, state)
             preset = preset | dict.fromkeys(("resize", "crop"), fine_tuned.CIFAR_SIDE)
             module.set_submodule("fc", nn.Linear(*state.get("fc.weight", expected["fc.weight"]).shape[::-1]))
-            assumptions.append("assuming that its 3 x 3 stem is CIFAR's, with no stride or pooling; a card can differ")
+            assumptions.append(
+                "assuming that its 3 x 3 stem is CIFAR's, with no stride or pooling; if not, write a card"
+            )
         advice = partial(fine_tuned.card_to_start_from, checkpoint, name, state, preset)
         assumptions += fine_tuned.fit_head(module, state, head_key.rpartition(".")[0], advice)
     load_strictly(module, state, checkpoint.file, name)

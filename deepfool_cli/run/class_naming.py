@@ -88,9 +88,7 @@ def _check(classifier: Classifier, texts: set[Label]) -> None:
             break
     if faults and not classifier.names_known:
         faults.append("name the model's classes with --classes")
-    elif faults and any(
-        isinstance(text, NamedClass) and len(text.among) == len(classifier.class_names) for text in texts
-    ):
+    elif faults and len(classifier.class_names) in {len(text.among) for text in texts if isinstance(text, NamedClass)}:
         faults.append("if the data set's classes are in the model's order, add --classes indices")
     if faults:
         raise UsageError("; ".join(faults))

@@ -1,4 +1,4 @@
-"""Which inputs a rerun may skip and why, and which rows have had their day. This follows from the inputs and the
+"""Which inputs a rerun may skip and why, and which rows must go. This follows from the inputs and the
 ledger alone; nothing here writes."""
 
 import os
@@ -134,7 +134,8 @@ def departed(ledger: Ledger, given: Mapping[str, Input], rounded: bool) -> list[
             is_gone = True
         else:
             is_gone = (entry.stamp != item.stamp or entry.status == "error") and _differs(item, entry, rounded)
-        found += [path] if is_gone else []
+        if is_gone:
+            found.append(path)
     return found
 
 

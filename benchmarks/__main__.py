@@ -10,7 +10,7 @@ import torch
 from deepfool_cli.data.find import Finder
 from deepfool_cli.machine import cores
 
-from . import attacks, evaluation, hardened, overheads, process
+from . import attacks, evaluation, hardened, lasting, overheads, process
 
 SUITES = {
     suite.__name__: suite
@@ -20,6 +20,7 @@ SUITES = {
         *(hardened.hardened, evaluation.autoattack, evaluation.apgd),
         *(evaluation.published, evaluation.beside_published),
         *(overheads.routes, overheads.training, overheads.datasets),
+        *(lasting.uploads, lasting.transfer, lasting.sure, lasting.masked),
     )
 }
 

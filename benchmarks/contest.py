@@ -14,13 +14,12 @@ from torch import Tensor, nn
 import deepfool_cli
 from deepfool_cli.data.decode import file_bytes, read
 from deepfool_cli.data.find import Finder
-from deepfool_cli.errors import ImageError
 from deepfool_cli.models.card import model_options
 from deepfool_cli.results.rows import Row
 from deepfool_cli.results.stored_run import StoredRun
 from deepfool_cli.run.job import Job
 from deepfool_cli.run.verify import Verifier
-from deepfool_cli.settings import Request, Settings
+from deepfool_cli.settings import Request, Service, Settings
 
 from . import peers
 
@@ -143,13 +142,7 @@ class Contest:
 
 
 def _holds(verifier: Verifier, row: Row) -> bool:
-    if row.status != "fooled":
-        return False
-    try:
-        verifier.check(row)
-    except ImageError:
-        return False
-    return True
+    return row.status == "fooled" and not verifier.finding(row, Service()).fault
 
 
 def _flags(options: dict[str, Any]) -> str:

@@ -32,6 +32,10 @@ class ImageError(DeepFoolError, ValueError):
     """One image cannot be used. It gets an `error` row and the others go on."""
 
 
+class UnseenMaskError(ImageError):
+    """Whether a mask reaches the model's crop depends on the image's size."""
+
+
 def reason(error: BaseException) -> str:
     """The first line of a library's exception, for use inside our own one-line message."""
     text = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__

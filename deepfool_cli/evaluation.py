@@ -17,7 +17,7 @@ from .results.rows import Row
 from .results.stored_run import StoredRun, how_unfinished
 from .run.folder import OutputFolder
 from .run.job import Job
-from .settings import EVALUATE, NORM_PREFIXES, ModelOptions, Radius, Request, Settings
+from .settings import EVALUATE, NORM_PREFIXES, Mask, ModelOptions, Radius, Request, Settings
 
 if TYPE_CHECKING:
     from .engine.outcome import Outcome
@@ -28,16 +28,14 @@ CANDIDATES = 20  # for the way to the boundary; the search at a radius tries eve
 WAIT_SECONDS = 30  # for another process's first sign of life
 
 
-def plan(radii: Sequence[Radius], refine: int = 0, white_level: int | None = None) -> dict[str, Settings]:
+def plan(
+    radii: Sequence[Radius], refine: int = 0, white_level: int | None = None, mask: Mask | None = None
+) -> dict[str, Settings]:
     """A run for each norm, by the name of its folder. With no radius, one that finds every image's L2 distance."""
-    for norm, radius in radii:
-        if norm not in NORM_PREFIXES.values():
-            raise UsageError("give each radius its norm, l2 or linf, as in l2:0.5 or linf:8/255")
-        if not 0 <= radius < math.inf:
-            raise UsageError(f"a radius must be a number, 0 or more, not {radius}")
-        if norm == "inf" and radius > 1:
-            raise UsageError("pixels run from 0 to 1, so write an L∞ radius in grey levels as linf:8/255")
-    common = Settings(EVALUATE, CANDIDATES, refine=refine, size="model", format="npy", white_level=white_level)
+    radii = [radius.checked() for radius in radii]
+    common = Settings(
+        EVALUATE, CANDIDATES, refine=refine, size="model", format="npy", white_level=white_level, mask=mask
+    )
     runs = {
         name: replace(common, norm=norm, radii=tuple(radius.value for radius in radii if radius.norm == norm))
         for name, norm in NORM_PREFIXES.items()

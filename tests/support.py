@@ -1,6 +1,7 @@
 """Small models, made-up pictures, and ways to run the real command."""
 
 import csv
+import io
 import logging
 import os
 import subprocess
@@ -144,6 +145,28 @@ def write_pictures(folder, names, size=(40, 30)):
         path.parent.mkdir(parents=True, exist_ok=True)
         picture(seed, size).save(path, Image.registered_extensions().get(path.suffix.lower(), "PNG"))
     return Path(folder)
+
+
+def uploaded(image, quality=None, factor=1, kind=Image.BILINEAR):
+    image = image.resize((round(image.width * factor), round(image.height * factor)), kind)
+    image.save(file := io.BytesIO(), "JPEG" if quality else "BMP", quality=quality)
+    return Image.open(file)
+
+
+def promised_uploads(image, quality, factor):
+    """As docs/tasks.md lists them."""
+    qualities = [quality + (95 - quality) * fifth // 5 for fifth in range(6)] if quality else []
+    factors = [factor + (1 - factor) * quarter / 4 for quarter in (0, 0, 0, 1, 2, 3)] if factor else []
+    shrinks = list(zip(factors, [Image.BILINEAR, Image.BICUBIC, Image.LANCZOS] * 2, strict=False))
+    both = [uploaded(image, each, *shrink) for each, shrink in zip(qualities, shrinks, strict=False)]
+    alone = [uploaded(image, each) for each in qualities] + [uploaded(image, None, *shrink) for shrink in shrinks]
+    return both + alone[::2] if both else alone
+
+
+def random_upload(image, quality, factor, rng):
+    shrunk = rng.uniform(factor, 1) if factor and (not quality or rng.random() < 0.5) else 1
+    kind = rng.choice([Image.BILINEAR, Image.BICUBIC, Image.LANCZOS])
+    return uploaded(image, quality and rng.randint(quality, 95), shrunk, kind)
 
 
 def environment(**extra):

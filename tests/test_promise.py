@@ -1,5 +1,6 @@
 """The promise, checked as a stranger would: real weights, the saved files, and no product code."""
 
+import random
 import runpy
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import torchvision
 from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.torch import load_file
-from support import ROOT, deepfool, long, rows
+from support import ROOT, deepfool, long, promised_uploads, random_upload, rows
 from torchvision import transforms
 from torchvision.io import decode_image
 
@@ -53,6 +54,49 @@ def test_freely_licensed_photos_hold_by_both_routes(options, out):
     names = ("chelsea.png", "coffee.png", "rocket.jpg", "astronaut.png", "motorcycle_left.png", "camera.png")
     deepfool("attack", *(Path(skimage.data.data_dir, name) for name in names), "-o", out, *options.split())
     assert_promise(out, len(names), *stock("resnet18"))
+
+
+def changes(out, row):
+    source, file = (np.asarray(Image.open(path).convert("RGB"), float) for path in (row["input"], out / row["output"]))
+    return np.abs(file - source)
+
+
+@pytest.mark.long
+def test_a_radius_a_mask_and_an_upload_hold_together(out):
+    paths = [Path(skimage.data.data_dir, name) for name in ("chelsea.png", "rocket.jpg")]
+    options = "--radius linf:16/255 --mask 100,50,350,250 --survive jpeg:75 --target toaster"
+    deepfool("attack", *paths, "-o", out, *options.split())
+    model, transform = stock("resnet18")
+    for row in assert_promise(out, 2, model, transform):
+        sent = promised_uploads(Image.open(out / row["output"]), 75, None)
+        assert {answer(model, transform(image)) for image in sent} == {859}
+        change = changes(out, row)
+        assert change.max() == 16 and change.sum() == change[50:250, 100:350].sum()
+
+
+def test_photos_survive_the_promised_uploads_and_most_others(photos, out):
+    deepfool("attack", *photos[1::16], "-o", out, "--survive", "jpeg:70", "--survive", "scale:0.6")
+    (model, transform), rng, fresh = stock("resnet18"), random.Random(0), []
+    for row in assert_promise(out, 6, model, transform):
+        file, clean = Image.open(out / row["output"]), int(row["clean_class"])
+        assert clean not in [answer(model, transform(image)) for image in promised_uploads(file, 70, 0.6)]
+        fresh += [answer(model, transform(random_upload(file, 70, 0.6, rng))) != clean for _ in range(15)]
+    assert np.mean(fresh) >= 0.9
+
+
+def test_photos_at_a_radius_are_sure_of_their_target(photos, out):
+    deepfool("attack", *photos[1::24], "-o", out, "--radius", "linf:8/255", "--target", "toaster")
+    model, transform = stock("resnet18")
+    for row in assert_promise(out, 4, model, transform):
+        assert model(transform(Image.open(out / row["output"]))[None]).softmax(1)[0, 859] >= 0.99
+        assert changes(out, row).max() == 8
+
+
+def test_photos_are_fooled_inside_a_quarter(photos, out):
+    deepfool("attack", *photos[1::8], "-o", out, "--mask", "0,0,0.5,0.5")
+    for row in assert_promise(out, 12, *stock("resnet18")):
+        height, width, _ = (change := changes(out, row)).shape
+        assert change.sum() == change[: round(height / 2), : round(width / 2)].sum()
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50"])

@@ -15,8 +15,8 @@ from ..errors import UsageError
 from ..models.card import card_for, model_options
 from ..models.classifier import Classifier
 from ..models.load import load
-from ..settings import Format, Method, Settings, Size
-from .arguments import Classes, Images, as_batch, one_each
+from ..settings import Format, Method, Radius, Settings, Size
+from .arguments import Classes, Images, MaskLike, as_batch, as_mask, one_each
 from .borrowing import Turn
 from .preparation import Model, prepared
 from .result import Result, gather
@@ -54,9 +54,12 @@ def attack(
     overshoot: float | None = None,
     max_iter: int = 50,
     refine: int = 0,
-    norm: float | str = "l2",
+    norm: float | str | None = None,
     target: int | str | Classes | None = None,
     margin: float = 0,
+    survive: str | Sequence[str] = (),
+    radius: float | str | None = None,
+    mask: MaskLike | None = None,
     size: Size | None = None,
     format: Format = "png",
     quality: int | None = None,
@@ -83,9 +86,12 @@ def attack(
         overshoot=overshoot,
         max_iter=max_iter,
         refine=refine,
-        norm=norm,
+        norm="l2" if norm is None and not isinstance(radius, str) else norm,
         target=target if targets is None else targets[0],
         margin=margin,
+        survive=[survive] if isinstance(survive, str) else survive,
+        radius=None if radius is None else Radius.named(radius if isinstance(radius, str) else str(float(radius))),
+        mask=as_mask(mask),
         size=size,
         format=format,
         quality=quality,

@@ -1,5 +1,6 @@
 """Checking the caller's images, model and labels, and turning them into what the engine takes."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, fx, nn
 
+from ..data import masks
 from ..data.decode import Picture, check_limits, decode
 from ..data.layout import channel_axis, channels_last, check_values, whole_if_possible
 from ..data.preprocessing import Preprocessing
@@ -16,9 +18,11 @@ from ..errors import UsageError
 from ..models.classifier import Classifier
 from ..models.logits import Logits
 from ..models.wrappers import Exported, unwrapped
+from ..settings import Mask
 
 Images = Tensor | NDArray[Any] | Image.Image | Sequence[Image.Image]
 Classes = Sequence[int | str] | Tensor | NDArray[Any]
+MaskLike = str | os.PathLike[str] | Sequence[float] | Image.Image | Tensor | NDArray[Any]
 
 
 def as_batch(images: Images) -> Tensor | Sequence[Image.Image]:
@@ -57,6 +61,21 @@ def as_pictures(
     elif levels.dtype != torch.uint8:
         raise UsageError(f"images must be uint8 or floating point, not {levels.dtype}")
     return [Picture(whole_if_possible(pixels)) for pixels in levels.contiguous().cpu().numpy()]
+
+
+def as_mask(mask: MaskLike | None) -> Mask | None:
+    if mask is None:
+        return None
+    if isinstance(mask, str | os.PathLike):
+        return masks.named(os.fspath(mask))
+    if isinstance(mask, Image.Image):
+        return masks.of_image(mask)
+    values = np.asarray(mask.detach().cpu() if isinstance(mask, Tensor) else mask)
+    if values.shape == (4,):
+        return masks.named(",".join(map(str, values.tolist())))
+    if values.ndim < 2 or values.size != values.shape[-2] * values.shape[-1]:
+        raise UsageError(f"a mask is one [H, W] picture for all the images, or a box, not {list(values.shape)}")
+    return masks.of_array(values.reshape(values.shape[-2:]) >= (128 if values.max() > 1 else 0.5))
 
 
 def as_module(model: Any) -> nn.Module:

@@ -41,7 +41,7 @@ class Prepared:
             raise UsageError("these images are used with no resize, so they must all be the same size")
         pairs = zip(pictures, self.class_indices(labels, len(pictures)), strict=True)
         if self.are_inputs:
-            return (Source.of_input(picture, settings, label) for picture, label in pairs)
+            return (Source.of_input(picture, steps, settings, label) for picture, label in pairs)
         return (Source.of(picture, steps, settings, label) for picture, label in pairs)
 
     def class_indices(self, classes: Classes | None, count: int) -> Sequence[int | None]:

@@ -18,7 +18,7 @@ from ..errors import UsageError
 from ..report import evidence, words
 from ..report.figures import Figures
 from ..settings import Radius, norm_named
-from .arguments import Classes
+from .arguments import Classes, MaskLike, as_mask
 from .batches import Data, batches
 from .preparation import Model, prepared
 from .result import as_images, pixels_of
@@ -48,6 +48,7 @@ def evaluate(
     norm: str | float,
     radius: float,
     refine: int = 0,
+    mask: MaskLike | None = None,
     keep_images: bool = True,
     white_level: int | None = None,
     mean: Sequence[float] | None = None,
@@ -61,7 +62,9 @@ def evaluate(
     as the work goes on. The images must not be normalised: give `mean` and `std` instead. Where the command would give
     no figure, this raises ValueError with the reason.
     """
-    (settings,) = evaluation.plan([Radius(norm_named(norm), float(radius))], refine, white_level).values()
+    (settings,) = evaluation.plan(
+        [Radius(norm_named(norm), float(radius))], refine, white_level, as_mask(mask)
+    ).values()
     remaining, image_count = batches(data, labels)
     if (first := next(remaining, None)) is None:
         raise UsageError("there are no images")

@@ -6,7 +6,7 @@ import click
 from click.core import ParameterSource
 
 from ..errors import UsageError
-from ..settings import DEFAULT_OVERSHOOT, DEFAULT_QUALITY, Format, Method, Settings, Size
+from ..settings import DEFAULT_OVERSHOOT, DEFAULT_QUALITY, Format, Method, Radius, Settings, Size
 from .options import FILE, FILES, FIRST, RUNNING, SEARCH, Command, choice, option, running
 from .streams import console
 
@@ -27,7 +27,9 @@ def count_or_all(text: str) -> int | str:
 )
 @running
 @option(FIRST, "--target", metavar="CLASS", help="Reach this class, by index or name.")
-@option(SEARCH, "--norm", default="l2", metavar="l2|linf", help="The norm to minimise.")
+@option(FIRST, "--survive", multiple=True, metavar="jpeg:Q|scale:S", help="Keep working after this. Give one, or both.")
+@option(FIRST, "--radius", type=Radius.named, metavar="l2:R|linf:R", help="Spend this much on the strongest result.")
+@option(SEARCH, "--norm", metavar="l2|linf", help="The norm to minimise.  [default: l2]")
 @option(SEARCH, "--refine", type=int, default=0, metavar="N", help="Up to N more gradients to shrink each result.")
 @option(SEARCH, "--method", type=choice(Method), default=Settings.method, help="paper is DeepFool step for step.")
 @option(SEARCH, "--candidates", type=count_or_all, default="10", metavar="K|all", help="Rivals come from the top K.")
@@ -56,7 +58,8 @@ def attack(output: str, **options: Any) -> int:
         options["format"] = format_for(output, options["format"] if given else None) or options["format"]
     elif options["figure"]:
         raise UsageError("--figure is for one image, so give -o FILE.png")
-    settings = Settings.from_options(**{name: options.get(name) for name in Settings.__dataclass_fields__})
+    names = ("radius", *Settings.__dataclass_fields__)
+    settings = Settings.from_options(**{name: options.get(name) for name in names})
     with console(options["quiet"], options["verbose"]) as out:
         if single:
             return attack_one(make_job(settings, options, Listener(), out.shows_progress), output, options, out)

@@ -37,7 +37,7 @@ def evaluate(output: str | None, **options: Any) -> int:
     from .running import find_inputs, make_job, shard_of
 
     reporter, shard = Reporter(options), shard_of(options)
-    plan = evaluation.plan(reporter.radii, options["refine"], options["white_level"])
+    plan = evaluation.plan(reporter.radii, options["refine"], options["white_level"], options["mask"])
     if output == "-" or (output and os.path.exists(os.path.join(output, MANIFEST))):
         raise UsageError(f"evaluate makes the folders l2 and linf inside its output, which cannot be {output}")
     if shard.total > 1 and not output:

@@ -1,6 +1,5 @@
 """The options that several commands share, and help that shows them under headings."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -8,7 +7,7 @@ from typing import Any, get_args
 
 import click
 
-from ..settings import NORM_PREFIXES, Radius
+from ..settings import Mask, Radius
 
 type Decorator = Callable[[Any], Any]
 
@@ -81,16 +80,10 @@ def numbers(text: str) -> list[float]:
         raise ValueError(f"{text!r} is not a list such as 0.485,0.456,0.406") from None
 
 
-def radius(text: str) -> Radius:
-    prefix, _, number = text.lower().strip().rpartition(":")
-    numerator, slash, denominator = number.partition("/")
-    try:
-        value = float(numerator) / (float(denominator) if slash else 1)
-    except ValueError, ZeroDivisionError:
-        value = math.nan
-    if not 0 <= value < math.inf or prefix not in ("", *NORM_PREFIXES):
-        raise ValueError(f"{text!r} is not a radius such as l2:0.5 or linf:8/255")
-    return Radius(NORM_PREFIXES.get(prefix), value)
+def mask(text: str) -> Mask:
+    from ..data import masks
+
+    return masks.named(text)
 
 
 quiet = option(RUNNING, "-q", "--quiet", is_flag=True, help="Print nothing unless something is wrong.")
@@ -114,6 +107,7 @@ running = together(
     option(MODEL, "--crop", type=size, metavar="N|HxW", help="Its central crop after that."),
     option(MODEL, "--mean", type=numbers, metavar="A,B,C", help="Its normalisation, for pixels in [0, 1] ..."),
     option(MODEL, "--std", type=numbers, metavar="A,B,C", help="... with one value a channel, or one for all."),
+    option(SEARCH, "--mask", type=mask, metavar="FILE|L,T,R,B", help="Change only this picture's white, or this box."),
     option(FILES, "--limit", type=click.IntRange(1), metavar="N", help="An even sample of N inputs, always the same."),
     option(FILES, "--white-level", type=int, metavar="N", help="The value of white in files of more than 8 bits."),
     option(RUNNING, "--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]"),
@@ -130,7 +124,7 @@ running = together(
 def radii(heading: str, metavar: str) -> Decorator:
     words = "The largest change allowed, for pixels in [0, 1], such as l2:0.5 or linf:8/255. Repeatable."
     return option(
-        heading, "--radius", "radii", type=radius, multiple=True, metavar=metavar, help=words, from_variable=False
+        heading, "--radius", "radii", type=Radius.named, multiple=True, metavar=metavar, help=words, from_variable=False
     )
 
 

@@ -30,6 +30,7 @@ class Clean(Record):
 
     sources: list[Source]
     x: Tensor  # [N, C, H, W]: what the model sees of the source
+    region: Tensor  # [N, 1, H, W]: 1 where that may change, and else 0; [N, 1, 1, 1] with no mask
     activations: Tensor  # [N, layers, units]: see `Probe`
     resized: Tensor  # the model sees the file through a resize
     has_views: Tensor  # the file must fool it in other ways too; see views.py
@@ -66,7 +67,7 @@ class Point(Record):
     l2: Tensor  # of the file against the source
     linf: Tensor
     size: Tensor  # whichever of those two is in the run's norm
-    writable: Tensor  # the output format can hold it
+    writable: Tensor  # it may be the result: the output format can hold it, and its step was not only on the way
 
 
 @dataclass(frozen=True)

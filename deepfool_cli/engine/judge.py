@@ -9,6 +9,7 @@ from torch import Tensor
 from ..network.passes import Network
 from ..settings import Settings
 from .batch import Batch, Best, Clean, Cost, Fault, Gains, Point, Rivals, Survey, Verdict
+from .goal import SURE, lead_of, without
 from .norms import NORMS
 from .records import pick, where_true
 from .spaces.source import Source
@@ -17,6 +18,7 @@ from .spaces.step_size import NO_CAP
 from .views import View, views_of
 
 OUT_OF_THE_RACE = 1e3  # logits
+UPLOAD_SPREADS = 1.7  # the least mean lead after an upload, in standard deviations
 
 
 class Judge:
@@ -26,17 +28,17 @@ class Judge:
         self.network, self.settings, self.target = network, settings, target
         self.class_names, self.run_each = class_names, run_each
         self.norm, self.space = NORMS[settings.norm], space_for(settings)
-        self._views = views_of(network) if self.space.on_grid else []
+        self._views = views_of(network, settings.service) if self.space.on_grid else []
 
-    def meet(self, sources: list[Source], x: Tensor, logits: Tensor, activations: Tensor) -> Batch:
+    def meet(self, sources: list[Source], x: Tensor, region: Tensor, logits: Tensor, activations: Tensor) -> Batch:
         """New images, from their clean logits."""
         self.network.refuse_several_answers(logits)
         top_class, zero = logits.argmax(1), logits.new_zeros(len(x))
         no, count, far = zero.bool(), zero.long(), zero + torch.inf
         resized = no.new_tensor([bool(source.canvas and source.canvas.resizes) for source in sources])
         has_views = no.new_tensor([any(_applies(view, source) for view in self._views) for source in sources])
-        tolerance = self.network.tolerance(logits)
-        clean = Clean(sources, x, activations, resized, has_views, logits, top_class, _confidence(logits), tolerance)
+        probability, tolerance = _confidence(logits), self.network.tolerance(logits)
+        clean = Clean(sources, x, region, activations, resized, has_views, logits, top_class, probability, tolerance)
 
         classes = self._rival_classes(sources, top_class, logits)
         leader, gaps = self._gaps(top_class, classes, logits, zero)
@@ -62,12 +64,12 @@ class Judge:
         clean, point, best = batch.clean, batch.point, batch.best
         fault = _note(batch.verdict.fault, stuck, Fault.BAD_GRADIENT)
         fault = _note(fault, ~logits.isfinite().all(1), Fault.BAD_LOGITS)
-        lead = self._lead(batch, logits)
+        lead = lead_of(batch, logits, self.settings)
         first, second = logits.topk(2).values.T
         fooled = (lead.minimum(first - second) > clean.tolerance) & (fault == Fault.NONE)
         view_lag = batch.verdict.view_lag
 
-        improved = fooled & point.writable & self.norm.smaller(point, best.point)
+        improved = fooled & point.writable & self._is_better(point, lead, best)
         if rows := where_true(improved & clean.has_views):
             least_lead = self._least_lead_in_views(batch[rows])
             fooled[rows], view_lag = least_lead > clean.tolerance[rows], view_lag.clone()
@@ -89,11 +91,17 @@ class Judge:
             return failed
         return failed | ((batch.best.point.size / 255).double() <= self.settings.radii[0])
 
+    def _is_better(self, point: Point, lead: Tensor, best: Best) -> Tensor:
+        """With a budget, all points have one size. Of those that the model is sure of, a later one transfers better."""
+        if self.settings.budget:
+            return lead >= best.lead.clamp_max(SURE)
+        return self.norm.smaller(point, best.point)
+
     def _rival_classes(self, sources: list[Source], top_class: Tensor, logits: Tensor) -> Tensor:
         if self.target is not None:
             return top_class.new_tensor([[self.target if s.target is None else s.target] for s in sources])
         classes = self.network.class_count
-        return _without(logits, top_class).topk(min(classes, self.settings.most_candidates or classes) - 1)[1]
+        return without(logits, top_class).topk(min(classes, self.settings.most_candidates or classes) - 1)[1]
 
     def _estimated_slopes(self, top_class: Tensor, rivals: Tensor) -> Tensor:
         """‖W_k − W_c‖ from the last layer, which is right up to a factor that all of an image's rivals share."""
@@ -113,22 +121,19 @@ class Judge:
         has_won = (scores.amax(1) > pick(logits, top_class))[:, None]  # the other rivals are then out of the race
         return leader, torch.where(has_won, (gaps + OUT_OF_THE_RACE).scatter(1, front, gaps.gather(1, front)), gaps)
 
-    def _lead(self, batch: Batch, logits: Tensor) -> Tensor:
-        """How far past the boundary, and any margin, the logits are."""
-        if self.target is None and not self.settings.margin:
-            return _without(logits, batch.clean.top_class).amax(1) - pick(logits, batch.clean.top_class)
-        new = _without(logits, batch.clean.top_class).argmax(1) if self.target is None else batch.rivals.classes[:, 0]
-        return pick(logits, new) - _without(logits, new).amax(1) - self.settings.margin
-
     def _least_lead_in_views(self, batch: Batch) -> Tensor:
-        least, sources = torch.full_like(batch.point.cap, torch.inf), batch.clean.sources
-        for view in self._views:
+        """With uploads, it leaves room for those that are not among the views, by how much the views differ."""
+        leads, sources = batch.point.cap.new_full((len(self._views), len(batch)), torch.inf), batch.clean.sources
+        for of_view, view in zip(leads, self._views, strict=True):
             if rows := [row for row, source in enumerate(sources) if _applies(view, source)]:
                 canvases = [sources[row].canvas for row in rows]
                 seen = self.run_each(view.of_file, canvases, [batch.point.renderings[row] for row in rows])
-                logits = view.logits(torch.stack(list(seen)).to(least.device))
-                least[rows] = least[rows].minimum(self._lead(batch[rows], logits))
-        return least
+                logits = view.logits(torch.stack(list(seen)).to(leads.device))
+                of_view[rows] = lead_of(batch[rows], logits, self.settings)
+        uploads = leads[[view.is_upload for view in self._views]]
+        if len(uploads) > 1:
+            leads = torch.cat([leads, (uploads.mean(0) - UPLOAD_SPREADS * uploads.std(0))[None]])
+        return leads.amin(0)
 
 
 def _applies(view: View, source: Source) -> bool:
@@ -142,7 +147,3 @@ def _note(faults: Tensor, happened: Tensor, fault: Fault) -> Tensor:
 
 def _confidence(logits: Tensor) -> Tensor:
     return logits.softmax(1).amax(1)
-
-
-def _without(logits: Tensor, classes: Tensor) -> Tensor:
-    return logits.scatter(1, classes[:, None], -torch.inf)

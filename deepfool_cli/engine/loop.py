@@ -41,7 +41,7 @@ Groups = dict[Stage[Any], Group]
 
 def deepfool(refill: Refill, judge: Judge, batch_size: int) -> Iterator[list[Outcome]]:
     """Yields those who finish in each round. Their slots go to the next images."""
-    stages, groups = plan(judge.settings), Groups()
+    stages, groups = plan(judge.settings, judge.run_each), Groups()
     put_back, full_size, has_more = deque[Source](), batch_size, True
     while has_more or groups or put_back:
         held = [source for group in groups.values() for source in group.batch.clean.sources]
@@ -100,18 +100,19 @@ def advance(
 
 def _look(groups: list[Group], newcomers: list[Source], judge: Judge) -> tuple[Batch, Probe]:
     """The groups' images and then the newcomers, through the model and before the judge."""
-    seen = [group.batch.point.seen for group in groups]
+    seen, regions = [group.batch.point.seen for group in groups], [group.batch.clean.region for group in groups]
     if newcomers:
-        x = stacked([source.seen for source in newcomers], judge.network.device).permute(0, 3, 1, 2).contiguous()
-        seen.append(x)
-    probe = Probe.at(judge.network, torch.cat(seen))
+        device = judge.network.device
+        seen.append(stacked([source.seen for source in newcomers], device).permute(0, 3, 1, 2).contiguous())
+        regions.append(stacked([source.region for source in newcomers], device).permute(0, 3, 1, 2))
+    probe = Probe.at(judge.network, torch.cat(seen), torch.cat(regions))
     held, parts = len(probe.logits) - len(newcomers), []
     if groups:
         batch = Batch.join([group.batch for group in groups])
         stuck = torch.cat([group.stuck for group in groups])
         parts.append(judge(batch, probe.logits[:held], stuck))
     if newcomers:
-        parts.append(judge.meet(newcomers, x, probe.logits[held:], probe.activations[held:]))
+        parts.append(judge.meet(newcomers, seen[-1], regions[-1], probe.logits[held:], probe.activations[held:]))
     return Batch.join(parts), probe
 
 
@@ -121,6 +122,7 @@ def _step(stage: Stage[Any], batch: Batch, state: Record, probe: Probe, judge: J
     stuck = ~(r.flatten(1).sum(1) + cap).isfinite()
     r, cap = r.nan_to_num(0, 0, 0), cap.masked_fill(stuck, 0)
     point = stage.space.render(batch.clean, r, cap, stage.space.on_grid == judge.space.on_grid, judge.run_each)
+    point = replace(point, writable=point.writable & step.may_be_last)
     taken, cost, gains = probe.gradients_taken, batch.cost, batch.gains
     searched = cost.searched if step.searched is None else step.searched
     cost = Cost(cost.iterations + (taken > 0) * stage.iterates, cost.gradients + taken, searched)

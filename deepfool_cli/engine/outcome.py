@@ -105,8 +105,8 @@ def _with_evidence(row: Row, ending: _Ending, least: float, settings: Settings) 
     survived = ending.radius if ending.radius < least else 0
     marks = {
         "misled": ending.misled,
-        # The first stages ignore the radii, so sound gradients lead to an example at some distance.
-        "lost": settings.evaluates and least == math.inf,
+        # The first stages ignore the radii, so sound gradients lead to an example, unless a mask leaves none.
+        "lost": settings.evaluates and not settings.mask and least == math.inf,
         "tied": survived > 0 and ending.least_tie <= survived,
     }
     row = row._replace(gradient_check=next((mark for mark in marks if marks[mark]), None))
@@ -119,7 +119,7 @@ def _unfooled(row: Row, fault: int, settings: Settings) -> Row:
     if fault == Fault.BAD_LOGITS and not row.iterations:  # so it has no clean answer either
         row = Row(label=row.label)
     limit = "at any ε" if settings.method == "fgsm" else f"within max-iter {settings.max_iter}"
-    limit = "within the radius" if settings.radii else limit
+    limit = "within the radius" if settings.radii or settings.budget else limit
     status, message = FAULTS.get(fault, ("not_fooled", f"not fooled {limit}"))
     return row._replace(status=status, message=message)
 

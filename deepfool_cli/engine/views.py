@@ -4,12 +4,15 @@ The first way, through Pillow and the model's own preprocessing, is the one that
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ..data.decode import to_pillow
+from ..data.uploads import Upload, promised
 from ..network.passes import Network
+from ..settings import Service
 from .spaces.canvas import Canvas, Rendering
 
 
@@ -17,9 +20,10 @@ class View(NamedTuple):
     applies: Callable[[Canvas], bool]
     of_file: Callable[[Canvas, Rendering], Tensor]  # on the CPU, for one file
     logits: Callable[[Tensor], Tensor]  # from a batch of those, on the model's device
+    is_upload: bool = False
 
 
-def views_of(network: Network) -> list[View]:
+def views_of(network: Network, service: Service) -> list[View]:
     # torchvision resizes a tensor with other rounding than Pillow's.
     views = [View(_is_resized_by_torchvision, _as_tensor, network.logits)]
     if in_half := network.in_half:  # a transformers model that was saved in half precision is also served in it
@@ -29,7 +33,11 @@ def views_of(network: Network) -> list[View]:
             return in_half(canvas.preprocessing.own_view.model_input(to_pillow(file.pixels)))
 
         views.append(View(lambda canvas: bool(canvas.preprocessing.own_view), half_logits, lambda logits: logits))
-    return views
+    return views + [View(bool, partial(_uploaded, upload), network.logits, True) for upload in promised(service)]
+
+
+def _uploaded(upload: Upload, canvas: Canvas, file: Rendering) -> Tensor:
+    return canvas.uploaded_view(file.pixels, upload)
 
 
 def _is_resized_by_torchvision(canvas: Canvas) -> bool:

@@ -22,7 +22,7 @@ def charts(runs: dict[int, StoredRun], share_name: str) -> tuple[Chart, Chart]:
     fooled = {
         number: sorted(evidence.distance(run, row) for row in run.rows if row.status == "fooled")
         for number, run in runs.items()
-        if not run.settings.radii
+        if not run.settings.radii and not run.settings.budget
     }
     marked = [radius for run in runs.values() for radius in run.settings.radii]
     # The farthest few would squeeze the rest into a corner.

@@ -12,10 +12,10 @@ from dataclasses import replace
 from ..results.manifest import SEARCH_VERSION
 from ..results.rows import Row
 from ..results.stored_run import StoredRun
+from ..settings import SAME_RADIUS
 
 ROUNDING = 1e-6  # the CSV has seven digits, and a norm of exactly 1/255 must count as within 1/255
 JUST_BEYOND, ONLY_AT_ZERO = 1 + 2 * ROUNDING, math.ulp(0)
-SAME_RADIUS = 1e-5  # 8/255 may be typed as 0.0313725
 ENOUGH_TO_TELL = 10  # images
 NEAR_CHANCE = 0.15  # of the way from chance to all right
 NEARLY_EVERY = 0.9
@@ -49,6 +49,10 @@ def objections(run: StoredRun) -> list[str]:
         found.append("an attack with a margin goes well past the boundary")
     if run.settings.target is not None:
         found.append("a targeted attack misses every nearer class")
+    if run.settings.budget:
+        found.append("an attack at a fixed radius spends all of it, however near the boundary is")
+    elif run.settings.survive:
+        found.append("a change that must survive an upload goes well past the boundary")
     return found
 
 
@@ -124,6 +128,7 @@ def unlike(first: StoredRun, second: StoredRun) -> list[str]:
     def method(run: StoredRun) -> dict[str, object]:
         steps = run.manifest.model.preprocessing
         found = {name.replace("_", "-"): getattr(run.settings, name) for name in SEARCH_SETTINGS}
+        found["mask"] = run.settings.mask and run.settings.mask.name
         return found | {name: steps.get(name) for name in GEOMETRY} | {"search version": run.manifest.search_version}
 
     ours, theirs = method(first), method(second)

@@ -56,6 +56,7 @@ class Figures:
         self.folder, self.model = run.folder, run.manifest.model_title
         self.method, self.refine, self.norm = settings.method, settings.refine, settings.norm
         self.target, self.format, self.on_grid = settings.target, settings.format, settings.on_grid
+        self.budget, self.survive, self.mask = settings.budget, settings.survive, settings.mask and settings.mask.name
         self.answers_for = list(settings.radii) or None
         self.objections, self.warnings = evidence.objections(run), evidence.warnings(run)
         self.inputs, self.left_out = len(rows), run.left_out
@@ -76,6 +77,7 @@ class Figures:
         self.rho_adv = Sizes(sized, "rho").mean
         self.iterations = Sizes(attacked, "iterations")
         self.gradients = Sizes(attacked, "gradients")
+        self.median_confidence = _median(row.adv_prob for row in attacked if row.adv_prob is not None)
 
         self.classes = _classes(run, self.robust_accuracy)
         self.weakest_classes = [
@@ -117,7 +119,8 @@ def radii_for(run: StoredRun, asked: Sequence[Radius]) -> list[float]:
 
 
 def shown_radii(run: StoredRun, asked: Sequence[Radius]) -> Sequence[float]:
-    return radii_for(run, asked) or run.settings.radii or DEFAULT_RADII[run.settings.norm]
+    usual = () if run.settings.budget or run.settings.survive else DEFAULT_RADII[run.settings.norm]
+    return radii_for(run, asked) or run.settings.radii or usual
 
 
 def class_names(run: StoredRun) -> dict[int | None, str]:
@@ -136,8 +139,9 @@ def _robust_accuracy(run: StoredRun, radius: float, objections: list[str]) -> Ro
 
 
 def _with_least_sizes(run: StoredRun, rows: list[Row]) -> list[Row]:
-    """A search at given radii stops at any example within them, so its sizes say nothing of the least ones."""
-    return [] if run.settings.radii else [row for row in rows if row.status in evidence.ATTACKED]
+    """A search at a radius does not look for the least change, so its sizes say nothing of that."""
+    at_a_radius = run.settings.radii or run.settings.budget
+    return [] if at_a_radius else [row for row in rows if row.status in evidence.ATTACKED]
 
 
 def _median(values: Iterable[float]) -> float | None:

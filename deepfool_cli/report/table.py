@@ -43,10 +43,10 @@ def overview(runs: Sequence[Figures]) -> Table:
     if any(run.clean_accuracy is not None for run in runs):
         add("clean accuracy (95% interval)", lambda run: with_interval(run.clean_accuracy, run.clean_interval))
     add_each(_robust_accuracies)
-    if any(run.on_grid for run in runs):
+    if any(run.on_grid and not run.budget for run in runs):
         add_sizes("L2 in the saved file: mean, median", "l2")
         add_sizes("L∞ in the saved file: mean, median", "linf", "inf")
-    if not all(run.answers_for for run in runs):
+    if not all(run.answers_for or run.budget for run in runs):
         add_sizes("L2 after resize and crop: mean, median", "l2_model")
         add_sizes("L∞ after resize and crop: mean, median", "linf_model", "inf")
         add("ρ_adv, the change's size over the image's", lambda run: number(run.rho_adv))
@@ -79,7 +79,7 @@ def by_class(run: Figures) -> Table:
     """Weakest first."""
     norm = run.norm
     radii = [f"stand at {size(norm, at.radius)}" for at in run.robust_accuracy]
-    median = [] if run.answers_for else [f"median {NORM_NAMES[norm]} of the rest"]
+    median = [] if run.answers_for or run.budget else [f"median {NORM_NAMES[norm]} of the rest"]
     table = [["class", "images", "wrong from the start", *median, *radii]]
     for item in run.classes:
         standing = (ABSENT if count is None else str(count) for count in item.standing)
@@ -115,6 +115,8 @@ def terminal_lines(runs: Sequence[Figures], comparisons: Sequence[Comparison]) -
 
 def _attack(run: Figures) -> str:
     options = [f"refine {run.refine}"] * bool(run.refine) + [f"target {run.target}"] * (run.target is not None)
+    options += [f"radius {size(run.norm, run.budget)}"] * bool(run.budget)
+    options += [f"survive {name}" for name in run.survive] + [f"mask {run.mask}"] * bool(run.mask)
     return ", ".join([run.method, NORM_NAMES[run.norm], *options])
 
 

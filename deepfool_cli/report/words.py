@@ -70,7 +70,7 @@ def notes(runs: Sequence[Figures]) -> list[str]:
         for run in runs
         if run.left_out
     ]
-    if any(run.on_grid for run in runs):
+    if any(run.on_grid and run.robust_accuracy for run in runs):
         found.append(
             "A figure on the 8-bit grid is for saved files, whose pixels move in whole levels. The figure in papers "
             "is in floats, and lower: `deepfool evaluate` gives it."
@@ -84,6 +84,10 @@ def _of_run(run: Figures) -> str:
     else:
         scope = images(run.inputs) if run.labelled else "the images that have labels"
         sentences = [f"Clean accuracy is {percent(run.clean_accuracy)} on {scope}."]
+    if run.budget or run.survive:
+        sentences.append(_of_examples(run))
+    if run.mask:
+        sentences.append(f"Only the mask {run.mask} could change, so this says nothing of changes outside it.")
     known = [at for at in run.robust_accuracy if at.accuracy is not None]
     figures = [
         f"{with_interval(at.accuracy, at.interval, '' if index else '95% interval ')} "
@@ -99,6 +103,17 @@ def _of_run(run: Figures) -> str:
         which = "the images that it gets right" if run.labelled else "the images"
         sentences.append(f"Half of {which} fall within {radius_name(run.norm, run.median_distance)}.")
     return " ".join(sentences)
+
+
+def _of_examples(run: Figures) -> str:
+    """What a run shows if it was not a search for the boundary."""
+    fooled, attacked = run.counts["fooled"], run.counts["fooled"] + run.counts["not_fooled"]
+    sentence = f"{fooled} of the {images(attacked)} attacked {'was' if fooled == 1 else 'were'} fooled"
+    if run.budget:
+        sentence += f" within {radius_name(run.norm, run.budget)}"
+    if run.survive:
+        sentence += f", also after {' and '.join(run.survive)}"
+    return sentence + f", with a median confidence of {percent(run.median_confidence)}" * bool(fooled) + "."
 
 
 def _of_comparison(item: Comparison) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..disk import Stamp
 from ..errors import UsageError, reason
-from ..settings import FOLDERS, ModelOptions, Request, Settings
+from ..settings import FOLDERS, Mask, ModelOptions, Request, Settings
 
 MANIFEST = "run.json"
 FORMAT_VERSION = 2
@@ -108,6 +108,7 @@ class Manifest:
             content = {"search_version": 1} | json.loads(Path(path).read_bytes())
             if (version := content["format_version"]) <= FORMAT_VERSION:
                 given = content["settings"]
+                given["mask"] = given.get("mask") and Mask(**given["mask"])
                 options = ModelOptions(given["model"], *map(given.get, ModelOptions._fields[1:]))
                 content["request"] = Request(_record(Settings, given), options, given.get("labels"))
                 content["model"] = _record(ModelIdentity, content["model"])
@@ -140,7 +141,10 @@ def _are_apart(ours: list[float] | None, theirs: list[float] | None) -> bool:
 
 def _as_typed(request: Request) -> dict[str, object]:
     options = asdict(request.settings)
-    options["radius"] = ", ".join(f"{radius:.9g}" for radius in options.pop("radii")) or None
+    radii = [radius for radius in (*options.pop("radii"), options.pop("budget")) if radius is not None]
+    options["radius"] = ", ".join(f"{radius:.9g}" for radius in radii) or None
+    options["survive"] = " and ".join(options["survive"]) or None
+    options["mask"] = request.settings.mask and request.settings.mask.name
     # A table may move, since each input's label is checked by itself.
     options["labels"] = request.labels if request.labels in (None, FOLDERS) else "FILE"
     return {name.replace("_", "-"): "unset" if value is None else value for name, value in options.items()}

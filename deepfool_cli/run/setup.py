@@ -12,11 +12,11 @@ import torch
 from .. import __version__, machine
 from ..data.decode import Content, pixel_count, read
 from ..data.inputs import Input, sha256_of
-from ..data.listing import Listing
+from ..data.listing import Listing, even_sample
 from ..disk import file_stamp
 from ..engine.outcome import Outcome
 from ..engine.spaces.source import Source
-from ..errors import ImageError, UsageError, failing_as
+from ..errors import ImageError, UnseenMaskError, UsageError, failing_as
 from ..models.card import card_for
 from ..models.load import load
 from ..network.devices import as_current, choose_device, true_float32
@@ -26,6 +26,8 @@ from ..settings import Request
 from .class_naming import with_classes_named
 from .inbox import Task
 from .workers import Codec, Workers
+
+MASK_TRIALS = 20
 
 Keep = Callable[[Input, Row, bytes | None], None]
 
@@ -47,6 +49,8 @@ class Setup:
         """Call once the first inputs are known, since they may name the classes. A stream has no `count`."""
         card, device, self._streaming = self._card, self._device, count is None
         self._classifier = classifier = with_classes_named(self._classifier, self._request, stored, listing)
+        if self._settings.mask:
+            self._refuse_an_unseen_mask(even_sample(listing.chosen or list(listing.met.values()), MASK_TRIALS))
         self._workers = Workers(classifier, self._settings, device, batch_size, count, may_fork=True)
         with true_float32(device, classifier.module):
             identity = classifier.identity()
@@ -70,6 +74,21 @@ class Setup:
             keep(item, row._replace(input=item.path, name=item.name), file)
 
         self._workers.run(map(self._task, inputs), Codec(self._decode, self._encode), deliver, self._streaming, tick)
+
+    def _refuse_an_unseen_mask(self, inputs: list[Input]) -> None:
+        """If it reaches the model in any of them, the others can have `error` rows."""
+        unseen = None
+        for item in inputs:
+            try:
+                self._decode(self._task(item).content)
+            except UnseenMaskError as error:
+                unseen = UsageError(f"{error}, as in {item.path}")
+            except ImageError:
+                continue
+            else:
+                return
+        if unseen:
+            raise unseen
 
     def _task(self, item: Input) -> Task:
         """Inputs are read here, in order, since a compressed data set can only be read forwards."""

@@ -3,7 +3,9 @@ torchvision's transforms or the model's own function. Nothing here touches the t
 
 import math
 import os
+import random
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as transforms
 
+from ..data import masks, uploads
 from ..data.decode import open_image, read, to_pillow
 from ..data.find import Finder
 from ..data.preprocessing import Preprocessing
@@ -24,8 +27,23 @@ from ..models.classifier import Classifier
 from ..models.load import load
 from ..results.rows import Row
 from ..results.stored_run import StoredRun
+from ..settings import SAME_RADIUS, Service
 
 Loaded = Image.Image | Tensor
+UPLOADS = 20  # of each file, to measure how many survive
+
+
+@dataclass
+class Finding:
+    """For one file. The fields are the keys that `--json` prints."""
+
+    input: str
+    output: str | None
+    fault: str | None = None  # why its row does not hold, or why it could not be tried
+    answer: int | None = None
+    source_answer: int | None = None
+    fools: bool = False
+    survived: float | None = None  # the share of uploads
 
 
 @dataclass(frozen=True)
@@ -61,10 +79,25 @@ class Verifier:
             )
         return cls(run, classifier, own_model=not different)
 
-    def check(self, row: Row) -> None:
-        """Raises ImageError, with the reason, if a `fooled` row no longer holds."""
-        image = self._output(row)
-        if (answer := self._answer(image)) != row.adv_class or answer == row.clean_class:
+    def finding(self, row: Row, service: Service) -> Finding:
+        """For a `fooled` row. With a service, the file is also sent through it."""
+        found = Finding(row.input, row.output)
+        try:
+            image = self._output(row)
+            found.answer = self._answer(image)
+            found.source_answer = row.clean_class if self.own_model else self._answer_on_source(row, image)
+            found.fools = found.answer != found.source_answer
+            if service.names:
+                found.survived = self._share_surviving(row, image, service, found.source_answer)
+            if self.own_model:
+                self._check_answers(row, image, found.answer)
+                self._check_change(row, image)
+        except ImageError as fault:
+            found.fault = str(fault)
+        return found
+
+    def _check_answers(self, row: Row, image: Loaded, answer: int) -> None:
+        if answer != row.adv_class or answer == row.clean_class:
             raise ImageError(f"the model now answers class {answer}; the row has {row.clean_class} -> {row.adv_class}")
         if isinstance(image, Image.Image) and self.run.settings.size == "original":
             view, in_half = self.classifier.preprocessing.own_view, self.classifier.in_half
@@ -72,11 +105,16 @@ class Verifier:
                 raise ImageError("it does not fool the model when it is loaded as a tensor")
             if view and in_half and in_half(view.model_input(image)).argmax() == row.clean_class:
                 raise ImageError("it does not fool the model in the half precision that the model was saved in")
+        for upload in uploads.promised(self.run.settings.service):
+            if not self._survives(row, image, upload, row.clean_class):
+                raise ImageError(f"it does not fool the model once it is {upload}")
+
+    def _check_change(self, row: Row, image: Loaded) -> None:
         try:
             picture = self._picture(row)
         except ImageError:  # the promise is about the output, which holds
             return
-        source = self._source(picture, image)
+        settings, source = self.run.settings, self._source(picture, image)
         found = {"l2": _norm(image, source, "2"), "distance": self._distance(picture, source, image)}
         for column, size in found.items():
             recorded = getattr(row, column)
@@ -84,14 +122,31 @@ class Verifier:
                 continue
             sizes = f"{size:.4g}, not {recorded:.4g}"
             raise ImageError(f"its {column} from its source is {sizes}, so one of the two has changed")
+        if settings.budget and _norm(image, source, settings.norm) > settings.budget * (1 + SAME_RADIUS):
+            raise ImageError("it is farther from its source than the radius")
+        if settings.mask and settings.format != "jpeg":
+            inside = masks.region(settings.mask, *transforms.get_dimensions(picture)[1:])
+            white = _loaded((inside * np.uint8(255)).repeat(self._run_preprocessing.channels, 2))
+            outside = _levels(self._source(white, image)) < 254.5
+            if not np.allclose(_levels(image)[outside], _levels(source)[outside], rtol=0, atol=0.01):
+                raise ImageError("it differs from its source outside the mask")
 
-    def transfers(self, row: Row) -> bool:
-        """Whether the file changes this model's own answer on the source."""
-        image = self._output(row)
+    def _answer_on_source(self, row: Row, image: Loaded) -> int:
         try:
-            return self._answer(image) != self._answer(self._source(self._picture(row), image))
+            return self._answer(self._source(self._picture(row), image))
         except ImageError as error:
             raise ImageError(f"its source {row.input}: {error}") from error
+
+    def _share_surviving(self, row: Row, image: Loaded, service: Service, source_answer: int | None) -> float:
+        rng = random.Random(os.fsencode(row.output or ""))
+        numbers = ([rng.random() for _ in range(uploads.RANDOM_NUMBERS)] for _ in range(UPLOADS))
+        return fmean(self._survives(row, image, uploads.drawn(service, each), source_answer) for each in numbers)
+
+    def _survives(self, row: Row, image: Loaded, upload: uploads.Upload, source_answer: int | None) -> bool:
+        picture = image if isinstance(image, Image.Image) else _rounded(image)
+        answer = self._answer(upload(picture), self._is_whole_picture(image))
+        is_targeted = self.own_model and self.run.settings.target is not None
+        return answer == row.adv_class if is_targeted else answer != source_answer
 
     @property
     def _run_preprocessing(self) -> Preprocessing:
@@ -129,7 +184,7 @@ class Verifier:
         if self._is_whole_picture(output):
             return picture
         seen = self._seen(picture)
-        return _loaded(np.rint(_levels(seen)).clip(0, 255).astype(np.uint8)) if self.run.settings.on_grid else seen
+        return _rounded(seen) if self.run.settings.on_grid else seen
 
     def _seen(self, picture: Loaded) -> Loaded:
         if self.own_model and self.classifier.preprocessing.own_view:
@@ -151,8 +206,9 @@ class Verifier:
             return None
         return _norm(output, source, norm) / enlargement ** (1 / float(norm))
 
-    def _answer(self, image: Loaded) -> int:
-        preprocessing, is_whole = self.classifier.preprocessing, self._is_whole_picture(image)
+    def _answer(self, image: Loaded, is_whole: bool | None = None) -> int:
+        preprocessing = self.classifier.preprocessing
+        is_whole = self._is_whole_picture(image) if is_whole is None else is_whole
         if is_whole and preprocessing.own_view and isinstance(image, Image.Image):
             with torch.no_grad():
                 return self.classifier.module.answer(preprocessing.own_view.model_input(image))
@@ -160,7 +216,7 @@ class Verifier:
             image = _loaded(preprocessing.view(_levels(image)))
         elif is_whole:
             image = _resize_and_crop(image, preprocessing)
-        else:  # already a crop, so it is not zoomed again; only another model's size can differ
+        else:  # already a crop, so it is not zoomed again; only an upload's size, or another model's, can differ
             image = transforms.resize(image, list(preprocessing.crop), InterpolationMode(preprocessing.interpolation))
         pixels = transforms.convert_image_dtype(image if isinstance(image, Tensor) else transforms.pil_to_tensor(image))
         if preprocessing.channels == 1:
@@ -178,6 +234,10 @@ def _resize_and_crop(image: Loaded, preprocessing: Preprocessing) -> Any:
 
 def _loaded(levels: NDArray[Any]) -> Loaded:
     return to_pillow(levels) if levels.dtype == np.uint8 else torch.from_numpy(levels / 255).permute(2, 0, 1)
+
+
+def _rounded(image: Loaded) -> Image.Image:
+    return to_pillow(np.rint(_levels(image)).clip(0, 255).astype(np.uint8))
 
 
 def _levels(image: Loaded) -> NDArray[Any]:

@@ -61,3 +61,6 @@ def test_transfer_is_measured_against_the_other_models_own_answers(attack, input
     sources = [Image.open(row["input"]).resize((26, 20), Image.BILINEAR).crop((5, 2, 21, 18)) for row in rows(out)]
     count = sum(answer(x) != answer(Image.open(out / row["output"])) for x, row in zip(sources, rows(out), strict=True))
     assert deepfool("verify", out, "-m", card, "--weights", tmp_path / "w.pt").stdout.startswith(f"{count} of 4 ")
+    (run,) = json.loads(deepfool("verify", out, "-m", card, "--weights", tmp_path / "w.pt", "--json").stdout)["runs"]
+    assert [file["source_answer"] for file in run["files"]] == list(map(answer, sources))
+    assert sum(file["fools"] for file in run["files"]) == count and not run["own_model"]

@@ -1,6 +1,7 @@
 """The search behind `evaluate`, against closed forms, Foolbox's PGD, our own attack and published answers."""
 
 import json
+from itertools import repeat
 
 import numpy as np
 import pytest
@@ -27,7 +28,7 @@ def run_of(classifier, x, labels, radii, refine=0, batch_size=None):
     """The rows, as the API gets them."""
     (settings,) = evaluation.plan(radii, refine).values()
     pictures = (Picture(pixels) for pixels in (255 * x).round().byte().permute(0, 2, 3, 1).contiguous().numpy())
-    sources = map(Source.of_input, pictures, [settings] * len(x), labels.tolist(), strict=True)
+    sources = map(Source.of_input, pictures, repeat(classifier.preprocessing), repeat(settings), labels.tolist())
     return evaluation.of_sources(Workers(classifier, settings, torch.device("cpu"), batch_size, len(x)), sources)
 
 

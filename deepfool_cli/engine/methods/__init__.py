@@ -3,11 +3,16 @@
 from typing import Any
 
 from ...settings import Settings
-from . import fast, fgsm, paper, refine, thorough
+from ..spaces.space import Map
+from . import fast, fgsm, paper, refine, strongest, surviving, thorough
 from .stage import Stage
 
 METHODS = {"fast": fast.stages, "paper": paper.stages, "fgsm": fgsm.stages, "evaluate": thorough.stages}
 
 
-def plan(settings: Settings) -> list[Stage[Any]]:
+def plan(settings: Settings, run_each: Map) -> list[Stage[Any]]:
+    if settings.budget:
+        return strongest.stages(settings, settings.budget, run_each)
+    if settings.survive:
+        return surviving.stages(settings, run_each)
     return METHODS[settings.method](settings) + ([] if settings.evaluates else refine.stages(settings))

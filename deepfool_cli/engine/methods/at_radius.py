@@ -4,6 +4,7 @@ What decides the effort is a class's *shortfall*: the gap that is left, over wha
 The nearer that is to zero, the more and the longer descents the class gets. Nothing depends on any other image.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,9 +17,11 @@ from ...network.probe import Probe
 from ...settings import Settings
 from ..batch import Batch
 from ..records import Record, per_image, pick, where_true
-from ..spaces.space import OwnPixels
-from .gradient import gap_gradient, widths
-from .stage import Stage, Step
+from ..spaces.budget import safely_within
+from ..spaces.space import Space
+from .descent import Descending
+from .gradient import between, gap_gradient, widths
+from .stage import Step
 
 SCOUTED = 9  # classes that get a descent however far they seem
 PROBES = 8  # random corners that show how steep each class is, where there are more classes than that
@@ -28,9 +31,8 @@ GROWTH = 2  # a descent has this many times the steps that its class has had so 
 LEAST_SHORTFALL, PATIENCE, WORTH = 0.01, 0.75, 2.5
 MOST_GRADIENTS = 400  # of an image, after which no descent begins
 CLOSE = 0.07  # the shortfall within which an image gets all of `--refine`; at twice that, it gets a quarter
-LAST_STRIDE, LAST_LOOK_AHEAD = 0.1, 0.03
+LAST_LOOK_AHEAD = 0.03
 INSIDE_AFTER = 0.7  # of a descent that begins beyond the radius
-ROUNDING = (2e-6, 6e-5)  # kept clear of the radius, as a share and in levels, so that float32 cannot pass it
 
 
 class Style(NamedTuple):
@@ -88,18 +90,17 @@ class Search(Record):
     refined: Tensor  # the gradients of `--refine` that have been used
 
 
-class AtRadius(Stage[Search]):
+class AtRadius(Descending[Search]):
     """From the largest radius that is still open downwards, since an image that survives one survives the rest."""
 
     iterates = False
-    space: OwnPixels
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self.space = OwnPixels(self.norm.order)
+    def __init__(self, settings: Settings, space: Space, radii: Sequence[float]) -> None:
+        super().__init__(settings, space)
+        self._radii = radii
 
     def start(self, batch: Batch) -> Search:
-        radii = batch.point.cap.new_tensor((0, *self.settings.radii), dtype=torch.float64)
+        radii = batch.point.cap.new_tensor((0, *self._radii), dtype=torch.float64)
         radius = (radii * (radii < batch.best.point.size[:, None] / 255)).amax(1)
         gaps, zero = _gaps(batch, batch.clean.logits), torch.zeros_like(batch.point.cap)
         rival = torch.where(batch.best.found, batch.best.top_class, gaps.argmin(1))
@@ -127,9 +128,8 @@ class AtRadius(Stage[Search]):
 
     def step(self, batch: Batch, state: Search, probe: Probe) -> tuple[Step, Search]:
         state = self._with_next_descent(batch, state)
-        descent, room = state.descent, self.space.room(batch.clean)
+        descent, radius = state.descent, safely_within(state.radius)
         corner, stride, look_ahead, overreach = descent.style.T
-        radius = (255 * state.radius * (1 - ROUNDING[0]) - ROUNDING[1]).clamp_min(0).float()
 
         r, moving = batch.point.r.clone(), descent.steps >= 0
         if rows := where_true(~moving & corner.isnan()):
@@ -138,19 +138,14 @@ class AtRadius(Stage[Search]):
             seeds = (state.visits.sum(1) + state.probes).long()[rows].tolist()
             signs = torch.stack([noise.uniform(r.shape[1:], r.device, seed) for seed in seeds]).sign()
             r[rows] = self.norm.direction(signs) * per_image((corner * radius)[rows])
-        w = torch.zeros_like(r)
+        w, progress = torch.zeros_like(r), descent.steps / (descent.length - 1).clamp_min(3)
         if rows := where_true(moving):
-            progress = descent.steps / (descent.length - 1).clamp_min(3)
-            tau = widths(batch.clean, probe, _between(look_ahead, LAST_LOOK_AHEAD, progress))
+            tau = widths(batch.clean, probe, between(look_ahead, LAST_LOOK_AHEAD, progress))
             w[rows] = gap_gradient(probe[rows], descent.rival[rows], batch.clean.top_class[rows], tau[rows])
             # One class may be flat against the image's own in a sound model, but not the one that has fooled it.
             w = torch.where(per_image(descent.rival == batch.best.top_class), w, w.nan_to_num(0))
-            outside = (1 - (descent.steps + 1) / (INSIDE_AFTER * descent.length)).nan_to_num(0).relu() * moving
-            radius = radius * (1 + overreach * outside)
-            heading = self.norm.heading(self.space.gradient(batch.clean, w), r, room)
-            r.addcmul_(heading, per_image(radius * _between(stride, LAST_STRIDE, progress)))
-
-        r = self.norm.projected(r, radius, room)
+        outside = (1 - (descent.steps + 1) / (INSIDE_AFTER * descent.length)).relu().where(moving, 0)
+        r = self.descended(batch.clean, r, w, radius * (1 + overreach * outside), stride, progress)
         spent = state.spent + one_hot(descent.rival, state.spent.shape[1]) * moving[:, None]
         state = replace(state, descent=replace(descent, steps=descent.steps + 1), spent=spent)
         return Step(r, self.norm.cap_of(r), slope=(descent.rival, w), searched=state.radius), state
@@ -207,7 +202,3 @@ def _next_rival(state: Search, shortfalls: Tensor) -> tuple[Tensor, Tensor]:
     must_scout = scouted.sum(1) < min(SCOUTED, scouted.shape[1] - 1)
     least, rival = costs.masked_fill(must_scout[:, None] & scouted, torch.inf).min(1)
     return rival, must_scout | ((least < WORTH) & (state.spent.sum(1) < MOST_GRADIENTS))
-
-
-def _between(first: Tensor, last: float, progress: Tensor) -> Tensor:
-    return first * (last / first) ** progress

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...network.probe import Probe
 from ...settings import Settings
 from ..batch import Batch, Survey
-from ..norms import L2
+from ..norms import L2, Norm
 from ..records import Record, pick
 from ..spaces.step_size import StepSizer
 from .boundary import nearest_boundary
@@ -90,14 +90,9 @@ class Approach(Stage[Aim]):
         cap = self.norm.least_cap(sizer, torch.where(first, gain, gain * CAP_ROOM))
         cap = torch.where(first, cap, cap.maximum(batch.point.cap))
         keep = gap.new_tensor(KEEP)[batch.cost.iterations.clamp_max(len(KEEP) - 1)]
-        r, cap = self.norm.step(sizer, gain, keep, cap, self._radius(batch))
+        r, cap = self.norm.step(sizer, gain, keep, cap, trust_region(batch, self.norm))
         hard = batch.survey.hard | (~first & (self._has_turned(batch.point.r, w) | is_far(r)))
         return Step(r, cap, Survey(slopes, hard), (pick(batch.rivals.classes, rival), w)), Aim(overshoot, gap)
-
-    def _radius(self, batch: Batch) -> Tensor:
-        values = batch.point.r[0].numel()
-        first = FIRST_RADIUS * values ** (1 / self.norm.order - 1 / 2)
-        return (GROWTH * self.norm.of(batch.point.r)).clamp_min(first)
 
     def _has_turned(self, r: Tensor, w: Tensor) -> Tensor:
         """On a linear model, r stays along the gradient or along its steepest direction."""
@@ -109,6 +104,12 @@ class Approach(Stage[Aim]):
         last = state.overshoot_logits
         first = _first_overshoot(self.settings, batch, pick(batch.rivals.clean_gaps, rival))
         return torch.where(last == 0, first, torch.where(gap > STALLED * state.last_gap, ESCALATION * last, last))
+
+
+def trust_region(batch: Batch, norm: Norm) -> Tensor:
+    """The largest r that the next step may reach."""
+    first = FIRST_RADIUS * batch.point.r[0].numel() ** (1 / norm.order - 1 / 2)
+    return (GROWTH * norm.of(batch.point.r)).clamp_min(first)
 
 
 def _first_overshoot(settings: Settings, batch: Batch, clean_gap: Tensor) -> Tensor:

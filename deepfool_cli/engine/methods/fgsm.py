@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from ...network.probe import Probe
 from ...settings import Settings
 from ..batch import Batch
+from ..goal import loss_weights
 from ..norms import Linf
 from ..records import Record, per_image, where_true
 from ..spaces.step_size import NO_CAP
@@ -47,7 +47,7 @@ class Fgsm(Stage[Bracket]):
         state, r = self._narrowed(batch, state), batch.point.r
         epsilon = torch.where(state.enough.isinf(), state.too_small * GROWTH, (state.too_small + state.enough) / 2)
         if rows := where_true(batch.cost.gradients == 0):
-            w = probe[rows].gradient(self._loss_weights(batch, probe.logits)[rows])
+            w = probe[rows].gradient(loss_weights(batch, probe.logits, self.settings)[rows])
             r = r.clone()
             r[rows] = w / per_image(Linf().of(w)) * SATURATING
             linear_guess = (batch.verdict.gaps.amin(1) + batch.clean.tolerance)[rows] / Linf().dual(w)
@@ -59,10 +59,3 @@ class Fgsm(Stage[Bracket]):
         epsilon, fooled = batch.point.cap, batch.verdict.fooled
         narrowed = Bracket(torch.where(fooled, state.too_small, epsilon), torch.where(fooled, epsilon, state.enough))
         return narrowed.where(batch.cost.gradients > 0, state)
-
-    def _loss_weights(self, batch: Batch, logits: Tensor) -> Tensor:
-        """The cross-entropy's gradient in the logits, divided by 1 − p so that it cannot underflow."""
-        targeted = self.settings.target is not None
-        own = one_hot(batch.rivals.classes[:, 0] if targeted else batch.clean.top_class, logits.shape[1])
-        away = logits.masked_fill(own.bool(), -torch.inf).softmax(1) - own
-        return -away if targeted else away

@@ -22,7 +22,7 @@ from ...settings import Settings
 from ..batch import Batch
 from ..records import Record, pick
 from ..spaces.step_size import StepSizer
-from .gradient import gap_gradient, widths
+from .gradient import between, gap_gradient, widths
 from .shorten import LANDING, Shorten
 from .stage import Stage, Step
 
@@ -107,9 +107,9 @@ class Refine(Stage[Refinement]):
         visits = state.visits + one_hot(descent.rival, gaps.shape[1]) * over[:, None]
         steps_left = state.last_gradient - batch.cost.gradients - 1
         temperature = descent.temperature.minimum(steps_left * STALL_COOLING)  # so that it ends cold
-        alpha = torch.where(over, 1, _at(temperature, *FORGET_RATE))
+        alpha = torch.where(over, 1, between(*FORGET_RATE, temperature))
 
-        tau = widths(batch.clean, probe, _at(temperature, *LOOK_AHEAD))
+        tau = widths(batch.clean, probe, between(*LOOK_AHEAD, temperature))
         rival = pick(batch.rivals.classes, descent.rival)
         w = gap_gradient(probe, rival, batch.verdict.leader, tau)
         gap = pick(gaps, descent.rival) + 1.5 * batch.clean.tolerance
@@ -149,7 +149,3 @@ class Refine(Stage[Refinement]):
         limit = distances.amin(1, keepdim=True) * state.effort.rival_range[:, None]
         distances = distances * REVISIT**state.visits
         return distances.masked_fill(~(distances <= limit), torch.inf)
-
-
-def _at(temperature: Tensor, cold: float, hot: float) -> Tensor:
-    return cold * (hot / cold) ** temperature

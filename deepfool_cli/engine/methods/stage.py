@@ -21,6 +21,7 @@ class Step(NamedTuple):
     survey: Survey | None = None  # if the step measured something new
     slope: tuple[Tensor, Tensor] | None = None  # the rival class and the gradient that was followed, to be tested
     searched: Tensor | None = None  # the radius, if the search keeps within one
+    may_be_last: Tensor | bool = True  # or else it is spared the judge's other views, each of which costs a pass
 
 
 def is_far(r: Tensor) -> Tensor:

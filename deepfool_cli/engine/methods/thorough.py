@@ -6,6 +6,7 @@ import torch
 
 from ...settings import Settings
 from ..batch import Batch
+from ..spaces.space import OwnPixels
 from . import fast, refine
 from .at_radius import AtRadius
 from .refine import Effort, Refine
@@ -20,7 +21,7 @@ LANDING = 1e-3
 def stages(settings: Settings) -> list[Stage[Any]]:
     if settings.radii:
         *to_the_boundary, _landing = fast.stages(settings)  # the first descent lands on the radius instead
-        return [*to_the_boundary, AtRadius(settings)]
+        return [*to_the_boundary, AtRadius(settings, OwnPixels(float(settings.norm)), settings.radii)]
 
     def effort(batch: Batch) -> Effort:
         rival_range = torch.where(batch.survey.hard, HARD_RIVAL_RANGE, RIVAL_RANGE)

@@ -18,8 +18,10 @@ from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
 from ...data import encode
-from ...data.decode import Picture, Pixels, read
+from ...data.decode import Picture, Pixels, read, to_pillow, to_pixels
+from ...data.masks import EVERYWHERE, Region
 from ...data.preprocessing import Preprocessing
+from ...data.uploads import Upload
 from ...errors import ImageError
 from .subset import Band, PixelSubset
 
@@ -76,8 +78,11 @@ def axis(length: int, resized: int, start: int, crop: int, interpolation: str, a
 
 
 class Canvas:
-    def __init__(self, picture: Picture, preprocessing: Preprocessing, jpeg_quality: int | None = None) -> None:
-        self.picture, self.preprocessing, self.quality = picture, preprocessing, jpeg_quality
+    def __init__(
+        self, picture: Picture, preprocessing: Preprocessing, quality: int | None = None, region: Region = EVERYWHERE
+    ) -> None:
+        """With a `quality`, the file is a JPEG."""
+        self.picture, self.preprocessing, self.quality, self.region = picture, preprocessing, quality, region
         size = picture.pixels.shape[:2]
         if self.quality and max(size) > encode.MAX_JPEG_SIDE:
             raise ImageError(f"JPEG cannot hold a side longer than {encode.MAX_JPEG_SIDE}")
@@ -93,11 +98,16 @@ class Canvas:
     def pixel_subset(self) -> PixelSubset:
         rows, columns = self.rows, self.columns
         pixels = self.picture.pixels[rows.subset][:, columns.subset].transpose(1, 2, 0)
-        return PixelSubset(pixels, rows.subset_band, columns.subset_band, rows.subset_weight * columns.subset_weight)
+        region = self.region.take(rows.subset, 0, mode="clip").take(columns.subset, 1, mode="clip").transpose(1, 2, 0)
+        weight = rows.subset_weight * columns.subset_weight
+        return PixelSubset(pixels, region, rows.subset_band, columns.subset_band, weight)
 
     def source(self) -> Tensor:
-        """C x H x W. This and `carried` are only for small files."""
+        """C x H x W. This and the next two are only for small files."""
         return torch.from_numpy(self.picture.pixels).permute(2, 0, 1).float()
+
+    def confined(self, change: Tensor) -> Tensor:
+        return change * torch.from_numpy(self.region).permute(2, 0, 1)
 
     def carried(self, r: Tensor) -> Tensor:
         """From the shape of the model's input into the file's."""
@@ -108,12 +118,14 @@ class Canvas:
     def render(self, r: Tensor, written: Callable[[Tensor, Tensor], Tensor]) -> Rendering:
         """In 8 bits. `written` gives a strip's new pixels, from its old ones and their change."""
         pixels = self.picture.pixels.copy()
-        region = torch.from_numpy(pixels)[self.rows.span, self.columns.span].flatten(1)
+        reached = torch.from_numpy(pixels)[self.rows.span, self.columns.span].flatten(1)
         wide = self.columns.band.times(r.flatten(0, 1).T.contiguous())  # [span width, C * crop height]
         wide = wide.view(-1, r.shape[1]).T.contiguous()  # [crop height, span width * C]
-        for top in range(0, len(region), self.strip_height):
+        for top in range(0, len(reached), self.strip_height):
             strip = slice(top, top + self.strip_height)
-            region[strip] = written(region[strip], self.rows.band.times(wide, strip))
+            reached[strip] = written(reached[strip], self.rows.band.times(wide, strip))
+        if not self.region.all():
+            np.copyto(pixels, self.picture.pixels, where=~self.region)
         data = None
         if self.quality:
             data = encode.jpeg(Picture(pixels, self.picture.icc_profile), self.quality)
@@ -121,6 +133,10 @@ class Canvas:
         changed = np.s_[:, :] if self.quality else np.s_[self.rows.span, self.columns.span]
         l2, linf = self._norms(pixels[changed], self.picture.pixels[changed])
         return Rendering(pixels, data, self.preprocessing.view(pixels), l2, linf)
+
+    def uploaded_view(self, pixels: Pixels, upload: Upload) -> Tensor:
+        seen = self.preprocessing.view(to_pixels(upload(to_pillow(pixels))))
+        return torch.from_numpy(seen).permute(2, 0, 1).float()
 
     def tensor_view(self, pixels: Pixels) -> Tensor:
         """What the model sees when torchvision resizes a tensor, which rounds differently from Pillow."""

@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...data import masks
 from ...data.decode import Picture
+from ...data.masks import Region
 from ...data.preprocessing import Preprocessing
+from ...errors import UnseenMaskError
 from ...settings import Settings
 from .canvas import Canvas
 from .subset import PixelSubset
@@ -20,10 +23,15 @@ class Source:
     picture: Picture  # of which the output is a changed copy
     seen: NDArray[Any]  # H x W x C grey levels: the model's input before normalisation
     canvas: Canvas | None  # absent where the file will hold exactly what the model sees
+    region: Region  # of `seen`, where a change can show
     label: int | None
     target: int | None = None  # its own, in place of the run's
     enlargement: float = 1  # the pixels that the model sees for each of the file's, if the file has fewer
     ticket: int = 0  # tells which outcome is whose
+
+    def __post_init__(self) -> None:
+        if not self.region.any():
+            raise UnseenMaskError("the mask leaves nothing that the model sees, after its resize and crop")
 
     @cached_property
     def overshoots(self) -> bool:
@@ -31,7 +39,7 @@ class Source:
 
     @cached_property
     def pixel_subset(self) -> PixelSubset:
-        return self.canvas.pixel_subset() if self.canvas else PixelSubset.whole(self.seen)
+        return self.canvas.pixel_subset() if self.canvas else PixelSubset.whole(self.seen, self.region)
 
     @classmethod
     def of(cls, picture: Picture, preprocessing: Preprocessing, settings: Settings, label: int | None) -> Source:
@@ -41,16 +49,27 @@ class Source:
         as_crop = settings.size == "model" and not (settings.evaluates and enlargement > 1)
         # Its examples are enlarged without rounding, and so it is too.
         seen = preprocessing.view(picture.pixels if as_crop or settings.on_grid else picture.pixels.astype(np.float32))
-        if as_crop or (size == preprocessing.resized(*size) == preprocessing.crop and not preprocessing.own_view):
+        region = masks.region(settings.mask, *size)
+        covered = masks.covered(region, preprocessing) if settings.mask else region
+        if as_crop:
             if settings.on_grid and seen.dtype != np.uint8:
                 seen = np.rint(seen).clip(0, 255).astype(np.uint8)
-            return replace(cls.of_input(replace(picture, pixels=seen), settings, label), enlargement=enlargement)
-        return cls(picture, seen, Canvas(picture, preprocessing, settings.jpeg_quality), label, None, enlargement)
+            crop = replace(picture, pixels=seen)
+            return replace(cls.of_input(crop, preprocessing, settings, label, covered == 1), enlargement=enlargement)
+        is_input = size == preprocessing.resized(*size) == preprocessing.crop and not preprocessing.own_view
+        is_plain = is_input and not settings.jpeg_quality and not settings.survive
+        canvas = None if is_plain else Canvas(picture, preprocessing, settings.jpeg_quality, region)
+        return cls(picture, seen, canvas, covered > 0, label, None, enlargement)
 
     @classmethod
-    def of_input(cls, picture: Picture, settings: Settings, label: int | None) -> Source:
-        """From a picture that already is the model's input."""
+    def of_input(
+        cls, picture: Picture, steps: Preprocessing, settings: Settings, label: int | None, region: Region | None = None
+    ) -> Source:
+        """From a picture that already is the model's input. If an upload shrinks it, it is stretched back."""
         size, canvas = picture.pixels.shape[:2], None
-        if settings.jpeg_quality:
-            canvas = Canvas(picture, Preprocessing(size, size, "bilinear", (), ()), settings.jpeg_quality)
-        return cls(picture, picture.pixels, canvas, label)
+        region = masks.region(settings.mask, *size) if region is None else region
+        if settings.jpeg_quality or settings.survive:
+            canvas = Canvas(
+                picture, Preprocessing(size, size, steps.interpolation, (), ()), settings.jpeg_quality, region
+            )
+        return cls(picture, picture.pixels, canvas, region, label)

@@ -35,6 +35,19 @@ class Space:
         cap = self.usable(cap)
         return -source.minimum(cap), (255 - source).minimum(cap)
 
+    def room(self, clean: Clean) -> Bounds:
+        """For r."""
+        valid = clean.x.clamp(0, 255)
+        return -valid * clean.region, (255 - valid) * clean.region
+
+    def change(self, clean: Clean, point: Point) -> Tensor:
+        """The r that gives this point."""
+        return point.r
+
+    def gradient(self, clean: Clean, w: Tensor) -> Tensor:
+        """For r, from the one at the model's input, up to a factor."""
+        return w
+
     def progress(self, point: Point) -> Tensor:
         """A size that falls with every improvement."""
         return point.size
@@ -52,7 +65,7 @@ class Space:
         """Only a point that is `writable`, in the run's format, goes through its file."""
         # The model's own preprocessing can give values beyond black or white, and clipping those would be a change.
         valid = clean.x.clamp(0, 255) if any(source.overshoots for source in clean.sources) else clean.x
-        seen = self._written(valid, r.clone(), per_image(cap))
+        seen = self._written(valid, r * clean.region, per_image(cap))
         seen = seen if valid is clean.x else seen.add_(clean.x - valid)
         change = (seen - clean.x).flatten(1)
         l2, linf = change.norm(dim=1), change.abs().amax(1)
@@ -77,7 +90,7 @@ class Space:
     def _file(self, canvas: Canvas, r: Tensor, cap: Tensor) -> Rendering:
         """In floats, only a small file is more than the model's input."""
         source = canvas.source()
-        file = self._written(source, self._in_file(canvas, r), cap)
+        file = self._written(source, canvas.confined(self._in_file(canvas, r)), cap)
         pixels, change = file.permute(1, 2, 0).contiguous().numpy(), file - source
         seen = canvas.preprocessing.view(pixels)
         return Rendering(pixels, None, seen, float(change.norm()), float(change.abs().max()))
@@ -112,12 +125,11 @@ class OwnPixels(Space):
     """
 
     def room(self, clean: Clean) -> Bounds:
-        lowest = -clean.x.clamp(0, 255)
-        highest = 255 + lowest
+        lowest, highest = super().room(clean)
         for row, canvas in _canvases(clean).items():
             source = canvas.source()
-            lowest[row] = _packed(-source, clean.x[row])
-            highest[row] = _packed(255 - source, clean.x[row])
+            lowest[row] = _packed(canvas.confined(-source), clean.x[row])
+            highest[row] = _packed(canvas.confined(255 - source), clean.x[row])
         return lowest, highest
 
     def change(self, clean: Clean, point: Point) -> Tensor:
@@ -129,7 +141,6 @@ class OwnPixels(Space):
         return r
 
     def gradient(self, clean: Clean, w: Tensor) -> Tensor:
-        """From the one at the model's input, up to a factor."""
         if canvases := _canvases(clean):
             on_cpu, w = w.cpu(), w.clone()
             for row, canvas in canvases.items():

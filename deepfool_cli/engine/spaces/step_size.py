@@ -12,12 +12,17 @@ from ... import noise
 from ..batch import Batch
 from ..records import per_image
 from .space import Bounds, Space
-from .subset import Carrier, stacked
+from .subset import Subsets
 
 NO_CAP = 255.0
 BISECTIONS = 12
 SEARCH_RANGE = 256  # how far past its first guesses a step's length may be
 DITHER = 0.03
+
+
+def dithered(r: Tensor) -> Tensor:
+    """Or equal values would all cross the rounding threshold together."""
+    return r * (1 + DITHER * noise.uniform(r.shape[1:], r.device))
 
 
 class StepSizer:
@@ -33,10 +38,9 @@ class StepSizer:
         # The model sees a crop, or a JPEG's own pixels, as they are. Only a resize needs the subsets.
         self._carry, self._source, self._file_w, self._file_r = None, clean.x, w, point.r
         if any(source.canvas and source.canvas.resizes for source in clean.sources):
-            subsets = [source.pixel_subset for source in clean.sources]
-            self._carry = Carrier(subsets, w.device)
-            self._source = stacked([each.pixels for each in subsets], w.device)
-            self._file_w = self._carry(w) * per_image(w.new_tensor([subset.weight for subset in subsets]))
+            subsets = Subsets([source.pixel_subset for source in clean.sources], w.device)
+            self._carry, self._source = subsets.carried, subsets.pixels
+            self._file_w = self._carry(w) * per_image(subsets.weight)
             self._file_r = self._carry(point.r)
         self._gain_so_far = self._gain(self._file_r.clone(), self._bounds(point.cap), space)
 
@@ -46,8 +50,7 @@ class StepSizer:
         What is clipped off is dropped, or it would take many steps to unwind.
         """
         bounds, kept = self._bounds(cap), self._r * per_image(keep)
-        if self.space.on_grid:  # or equal gradients would all cross the threshold together
-            heading = heading * (1 + DITHER * noise.uniform(heading.shape[1:], heading.device))
+        heading = dithered(heading) if self.space.on_grid else heading
         if not self._carry:
             t = self._least(kept, heading, bounds, gain, self.space)
             return kept.addcmul_(heading, per_image(t)).clamp_(*bounds)

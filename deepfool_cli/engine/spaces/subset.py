@@ -29,32 +29,37 @@ class Band(NamedTuple):
 class PixelSubset(NamedTuple):
     """As many of one file's pixels as the model's input has."""
 
-    pixels: NDArray[Any]  # W x C x H, the order in which `carry` leaves them
+    pixels: NDArray[Any]  # W x C x H, the order in which `Subsets.carried` leaves them
+    region: NDArray[np.bool]  # W x 1 x H
     rows: Band  # from the model's input to these pixels
     columns: Band
-    weight: float  # turns a sum over the subset into a change in logits
+    weight: float = 1  # turns a sum over the subset into a change in logits
 
     @classmethod
-    def whole(cls, pixels: NDArray[Any]) -> PixelSubset:
+    def whole(cls, pixels: NDArray[Any], region: NDArray[np.bool]) -> PixelSubset:
         bands = (Band(np.arange(side)[:, None], np.ones((side, 1), np.float32)) for side in pixels.shape[:2])
-        return cls(pixels.transpose(1, 2, 0), next(bands), next(bands), 1.0)
+        region = np.broadcast_to(region, (*pixels.shape[:2], 1))
+        return cls(pixels.transpose(1, 2, 0), region.transpose(1, 2, 0), next(bands), next(bands))
 
 
-class Carrier:
-    """Takes a batch from the model's input into the subsets of its files."""
+class Subsets:
+    """Those of a batch."""
 
     def __init__(self, subsets: Sequence[PixelSubset], device: torch.device) -> None:
+        self.pixels = stacked([subset.pixels for subset in subsets], device)
+        self.weight = self.pixels.new_tensor([subset.weight for subset in subsets])
+        self._region = stacked([subset.region for subset in subsets], device)
         self._rows = _diagonal([subset.rows for subset in subsets], device)
         self._columns = _diagonal([subset.columns for subset in subsets], device)
 
-    def __call__(self, r: Tensor) -> Tensor:
-        """[N, C, H, W] -> [N, W, C, H]"""
+    def carried(self, r: Tensor) -> Tensor:
+        """From the model's input, [N, C, H, W], to [N, W, C, H]."""
         r = r.transpose(1, 2)
         for columns, weights in (self._rows, self._columns):
             flat = r.contiguous().view(len(columns), -1)
             carried = embedding_bag(columns, flat, mode="sum", per_sample_weights=weights).view(r.shape)
             r = carried.transpose(1, 3)
-        return carried
+        return carried.mul_(self._region)
 
 
 def _diagonal(bands: Sequence[Band], device: torch.device) -> tuple[Tensor, Tensor]:

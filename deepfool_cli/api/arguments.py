@@ -70,12 +70,12 @@ def as_mask(mask: MaskLike | None) -> Mask | None:
         return masks.named(os.fspath(mask))
     if isinstance(mask, Image.Image):
         return masks.of_image(mask)
-    values = np.asarray(mask.detach().cpu() if isinstance(mask, Tensor) else mask)
+    values = np.asarray(mask.tolist() if isinstance(mask, Tensor) else mask)
     if values.shape == (4,):
         return masks.named(",".join(map(str, values.tolist())))
-    if values.ndim < 2 or values.size != values.shape[-2] * values.shape[-1]:
+    if (picture := values if values.ndim == 2 else values.squeeze()).ndim != 2:
         raise UsageError(f"a mask is one [H, W] picture for all the images, or a box, not {list(values.shape)}")
-    return masks.of_array(values.reshape(values.shape[-2:]) >= (128 if values.max() > 1 else 0.5))
+    return masks.of_array(picture)
 
 
 def as_module(model: Any) -> nn.Module:

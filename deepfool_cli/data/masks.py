@@ -3,22 +3,24 @@
 import base64
 import hashlib
 import io
+import math
 import re
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from ..errors import ImageError, UsageError, failing_as
-from ..settings import Mask
+from ..settings import Mask, Settings
 from .decode import decode, file_bytes, open_image
 from .preprocessing import Preprocessing
 
 Region = NDArray[np.bool]  # H x W x 1, or 1 x 1 x 1 for the whole picture
 
 EVERYWHERE = np.ones((1, 1, 1), bool)
-NUMBERS = re.compile(r"[-+\d.,;\s()\[\]]+")
+NUMBERS = re.compile(r"[-+\de.,;\s()\[\]]+")
 BOX = "LEFT,TOP,RIGHT,BOTTOM, in pixels as in 0,0,100,80 or in shares of each side as in 0,0,0.5,1.0"
 
 
@@ -33,12 +35,14 @@ def named(text: str) -> Mask:
 def of_image(image: Image.Image) -> Mask:
     if image.has_transparency_data and np.asarray(image.convert("RGBA"))[..., 3].min() < 255:
         raise UsageError("the mask has transparent parts, which could mean inside or outside; make it white on black")
-    return of_array(decode(image, 1).pixels[..., 0] >= 128)
+    return of_array(decode(image, 1).pixels[..., 0])
 
 
-def of_array(inside: NDArray[np.bool]) -> Mask:
+def of_array(values: NDArray[Any]) -> Mask:
+    """From 0 to 255, or from 0 to 1 as segmentation tools write them."""
+    inside = values >= (128 if values.max(initial=0) > 1 else 0.5)
     if not inside.any():
-        raise UsageError("the mask has no white, so nothing could change")
+        raise UsageError("the mask has no white, nor any grey of 128 or more, so nothing could change")
     file = io.BytesIO()
     Image.fromarray(inside).save(file, "PNG")
     digest = hashlib.sha256(np.packbits(inside)).hexdigest()[:12]
@@ -47,14 +51,14 @@ def of_array(inside: NDArray[np.bool]) -> Mask:
 
 
 def _of_box(text: str) -> Mask:
-    in_shares = "." in text
-    with failing_as(UsageError, f"the mask {text} is not {BOX}", ValueError):
-        left, top, right, bottom = box = [
-            float(edge) if in_shares else int(edge) for edge in re.split(r"[\s,;]+", text.strip("[]() "))
-        ]
-    if not (0 <= left < right and 0 <= top < bottom) or (in_shares and max(box) > 1):
+    try:
+        left, top, right, bottom = box = list(map(float, re.split(r"[\s,;]+", text.strip("[]() "))))
+    except ValueError:
+        left = top = right = bottom = 0
+    if not (0 <= left < right < math.inf and 0 <= top < bottom < math.inf):
         raise UsageError(f"the mask {text} is not {BOX}")
-    return Mask(",".join(map(str, box)))
+    in_shares = "." in text and max(box) <= 1
+    return Mask(",".join(str(edge if in_shares else round(edge)) for edge in box))
 
 
 @lru_cache(maxsize=2)
@@ -69,6 +73,11 @@ def region(mask: Mask | None, height: int, width: int) -> Region:
     inside = np.zeros((height, width, 1), bool)
     inside[top:bottom, left:right] = True
     return inside
+
+
+def least_cover(settings: Settings) -> float:
+    """For a pixel of a crop to change. An attack promises to keep inside, and an evaluation must not fall short."""
+    return 0.5 if settings.evaluates else 1
 
 
 def covered(inside: Region, preprocessing: Preprocessing) -> NDArray[np.floating]:

@@ -49,7 +49,8 @@ def promised(service: Service) -> list[Upload]:
 
 
 def drawn(service: Service, numbers: list[float]) -> Upload:
-    """From numbers that are spread evenly from 0 to 1. A service that does both shrinks half of its pictures."""
+    """From numbers that are spread evenly from 0 to 1, where 0 is the harshest. A service that does both shrinks
+    half of its pictures."""
     kind, for_quality, for_factor, for_filter = numbers
     upload = Upload()
     if least := service.jpeg:

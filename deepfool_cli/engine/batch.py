@@ -86,7 +86,7 @@ class Verdict(Record):
 
 @dataclass(frozen=True)
 class Best(Record):
-    """The smallest point that has fooled the model. Made by `Judge`."""
+    """The smallest point that has fooled the model, or the strongest within a budget. Made by `Judge`."""
 
     point: Point  # of infinite size until there is one
     top_class: Tensor  # and -1

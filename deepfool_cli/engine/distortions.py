@@ -25,7 +25,6 @@ SERIES, NUMBERS = 256, 8
 # What is left of a small change after an upload is about a Gaussian blur of it, with this width in the upload's pixels.
 JPEG_BLUR, RESIZE_BLUR = (1.0, 2.0), 0.4  # JPEG's is of brightness, and of colour
 LEAST_BLUR = 0.3  # in the model's pixels
-HARSHNESS = 2.5  # the harshest uploads decide the size, so even draws are raised to this power to meet them more often
 TURN, ZOOM, SHIFT = 0.25, 0.3, 0.15  # the most: in radians, as a logarithm, and in half sides
 
 
@@ -53,11 +52,11 @@ def warp(batch: Batch, probe: Probe) -> Distortion:
     return distort
 
 
-def upload(batch: Batch, probe: Probe, service: Service, run_each: Map) -> Distortion:
+def upload(batch: Batch, probe: Probe, service: Service, harshest: bool, run_each: Map) -> Distortion:
     """Forward, each file goes through the real resize and codec. Backward, the gradient goes through their blur."""
     canvases = [source.canvas for source in batch.clean.sources if source.canvas]
     files = [file or canvas.picture for file, canvas in zip(batch.point.renderings, canvases, strict=True)]
-    drawn = _draws(batch, probe)[:, -uploads.RANDOM_NUMBERS :] ** HARSHNESS
+    drawn = _draws(batch, probe)[:, -uploads.RANDOM_NUMBERS :] * (not harshest)
     sent = [uploads.drawn(service, numbers) for numbers in drawn.tolist()]
     real = torch.stack(list(run_each(Canvas.uploaded_view, canvases, [file.pixels for file in files], sent)))
 

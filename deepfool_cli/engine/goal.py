@@ -9,6 +9,7 @@ from .batch import Batch
 from .records import pick
 
 SURE = 8  # logits of lead, which is a confidence of 99% unless thirty other classes are level
+BUDGET_GRADIENTS = 39  # after these, an image that is fooled within its budget is done; a step may take one more
 
 
 def lead_of(batch: Batch, logits: Tensor, settings: Settings) -> Tensor:
@@ -22,9 +23,15 @@ def lead_of(batch: Batch, logits: Tensor, settings: Settings) -> Tensor:
 
 def loss_weights(batch: Batch, logits: Tensor, settings: Settings) -> Tensor:
     """The cross-entropy's gradient in the logits, divided by 1 − p so that it cannot underflow."""
-    own = batch.clean.top_class if settings.target is None else batch.rivals.classes[:, 0]
-    away = without(logits, own).softmax(1) - one_hot(own, logits.shape[1])
-    return away if settings.target is None else -away
+
+    def towards(classes: Tensor) -> Tensor:
+        return one_hot(classes, logits.shape[1]) - without(logits, classes).softmax(1)
+
+    if settings.target is not None:
+        return towards(batch.rivals.classes[:, 0])
+    own, winner = batch.clean.top_class, logits.argmax(1)
+    needs_a_margin = (winner != own) & (settings.margin > 0)
+    return torch.where(needs_a_margin[:, None], towards(winner), -towards(own))
 
 
 def without(logits: Tensor, classes: Tensor) -> Tensor:

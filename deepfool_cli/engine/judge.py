@@ -9,9 +9,10 @@ from torch import Tensor
 from ..network.passes import Network
 from ..settings import Settings
 from .batch import Batch, Best, Clean, Cost, Fault, Gains, Point, Rivals, Survey, Verdict
-from .goal import SURE, lead_of, without
+from .goal import BUDGET_GRADIENTS, SURE, lead_of, without
 from .norms import NORMS
 from .records import pick, where_true
+from .spaces.budget import budget_space
 from .spaces.source import Source
 from .spaces.space import Map, space_for
 from .spaces.step_size import NO_CAP
@@ -28,6 +29,7 @@ class Judge:
         self.network, self.settings, self.target = network, settings, target
         self.class_names, self.run_each = class_names, run_each
         self.norm, self.space = NORMS[settings.norm], space_for(settings)
+        self._limit = budget_space(settings, settings.budget).limit if settings.budget else torch.inf
         self._views = views_of(network, settings.service) if self.space.on_grid else []
 
     def meet(self, sources: list[Source], x: Tensor, region: Tensor, logits: Tensor, activations: Tensor) -> Batch:
@@ -85,17 +87,26 @@ class Judge:
         return replace(batch, verdict=verdict, best=best, gains=batch.gains.after(logits, clean.tolerance))
 
     def retires(self, batch: Batch) -> Tensor:
-        """The images that need nothing more, whatever their stage: they have a fault, or fall at every radius."""
+        """The images that need nothing more, whatever their stage: they have a fault, or fall at every radius, or
+        have fallen within their budget and had its gradients."""
         failed = batch.verdict.fault != Fault.NONE
+        if self.settings.budget:
+            return failed | (self.is_result(batch.best) & (batch.cost.gradients >= BUDGET_GRADIENTS))
         if not self.settings.radii:
             return failed
         return failed | ((batch.best.point.size / 255).double() <= self.settings.radii[0])
 
+    def is_result(self, best: Best) -> Tensor:
+        """One beyond the budget is only a start for the search."""
+        return best.found & (best.point.size <= self._limit)
+
     def _is_better(self, point: Point, lead: Tensor, best: Best) -> Tensor:
-        """With a budget, all points have one size. Of those that the model is sure of, a later one transfers better."""
-        if self.settings.budget:
-            return lead >= best.lead.clamp_max(SURE)
-        return self.norm.smaller(point, best.point)
+        """Within a budget, size counts for nothing. Once the model is sure, the last point transfers best."""
+        smaller = self.norm.smaller(point, best.point)
+        if not self.settings.budget:
+            return smaller
+        stronger = (point.size <= self._limit) & (lead >= best.lead.clamp_max(SURE))
+        return torch.where(self.is_result(best), stronger, smaller)
 
     def _rival_classes(self, sources: list[Source], top_class: Tensor, logits: Tensor) -> Tensor:
         if self.target is not None:

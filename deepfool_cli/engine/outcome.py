@@ -71,7 +71,7 @@ def outcomes(batch: Batch, judge: Judge) -> list[Outcome]:
         linf_model=change.abs().amax(1) / 255,
         rho=norm.of(change) / norm.of(x),
         distance=space.distance(clean, best),
-        adv_class=batch.best.top_class,
+        adv_class=batch.best.top_class.where(judge.is_result(batch.best), -1),
         adv_prob=batch.best.probability,
     )
     crops = (best.seen.to(torch.uint8) if space.on_grid else best.seen / 255).permute(0, 2, 3, 1).cpu().numpy()

@@ -50,7 +50,7 @@ def objections(run: StoredRun) -> list[str]:
     if run.settings.target is not None:
         found.append("a targeted attack misses every nearer class")
     if run.settings.budget:
-        found.append("an attack at a fixed radius spends all of it, however near the boundary is")
+        found.append("an attack at a fixed radius does not look for the least change")
     elif run.settings.survive:
         found.append("a change that must survive an upload goes well past the boundary")
     return found

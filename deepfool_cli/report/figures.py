@@ -72,7 +72,8 @@ class Figures:
         attacked = [row for row in rows if row.status in evidence.ATTACKED]
         sized = _with_least_sizes(run, rows)
         self.median_distance = None if self.objections else _median(evidence.distance(run, row) for row in sized)
-        self.l2, self.linf = Sizes(sized, "l2"), Sizes(sized, "linf")
+        written = [row for row in rows if row.status == "fooled"] if settings.budget else sized
+        self.l2, self.linf = Sizes(written, "l2"), Sizes(written, "linf")
         self.l2_model, self.linf_model = Sizes(sized, "l2_model"), Sizes(sized, "linf_model")
         self.rho_adv = Sizes(sized, "rho").mean
         self.iterations = Sizes(attacked, "iterations")

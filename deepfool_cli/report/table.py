@@ -43,7 +43,7 @@ def overview(runs: Sequence[Figures]) -> Table:
     if any(run.clean_accuracy is not None for run in runs):
         add("clean accuracy (95% interval)", lambda run: with_interval(run.clean_accuracy, run.clean_interval))
     add_each(_robust_accuracies)
-    if any(run.on_grid and not run.budget for run in runs):
+    if any(run.on_grid or run.budget for run in runs):
         add_sizes("L2 in the saved file: mean, median", "l2")
         add_sizes("L∞ in the saved file: mean, median", "linf", "inf")
     if not all(run.answers_for or run.budget for run in runs):
@@ -104,7 +104,7 @@ def terminal_lines(runs: Sequence[Figures], comparisons: Sequence[Comparison]) -
     lines = [*words.warnings(runs), *words.answer(runs, comparisons), "", *_aligned(overview(runs))]
     for run in runs:
         whose = f" ({run.folder})" if len(runs) > 1 else ""
-        if count := len(run.classes):
+        if (count := len(run.classes)) and not run.budget:
             heading = "Classes, weakest first" if count <= TERMINAL_CLASSES else f"The weakest of {count} classes"
             lines += ["", heading + whose, *(f"  {line}" for line in _aligned(by_class(run)[: TERMINAL_CLASSES + 1]))]
         for heading, items in findings(run).items():
@@ -117,7 +117,8 @@ def _attack(run: Figures) -> str:
     options = [f"refine {run.refine}"] * bool(run.refine) + [f"target {run.target}"] * (run.target is not None)
     options += [f"radius {size(run.norm, run.budget)}"] * bool(run.budget)
     options += [f"survive {name}" for name in run.survive] + [f"mask {run.mask}"] * bool(run.mask)
-    return ", ".join([run.method, NORM_NAMES[run.norm], *options])
+    method = [] if run.budget or run.survive else [run.method]
+    return ", ".join([*method, NORM_NAMES[run.norm], *options])
 
 
 def _aligned(table: Table) -> list[str]:

@@ -75,7 +75,7 @@ def notes(runs: Sequence[Figures]) -> list[str]:
             "A figure on the 8-bit grid is for saved files, whose pixels move in whole levels. The figure in papers "
             "is in floats, and lower: `deepfool evaluate` gives it."
         )
-    return [*found, CAVEAT]
+    return found if all(run.budget for run in runs) else [*found, CAVEAT]
 
 
 def _of_run(run: Figures) -> str:

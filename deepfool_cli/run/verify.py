@@ -127,7 +127,7 @@ class Verifier:
         if settings.mask and settings.format != "jpeg":
             inside = masks.region(settings.mask, *transforms.get_dimensions(picture)[1:])
             white = _loaded((inside * np.uint8(255)).repeat(self._run_preprocessing.channels, 2))
-            outside = _levels(self._source(white, image)) < 254.5
+            outside = _levels(self._source(white, image)) < 255 * masks.least_cover(settings) - 0.5
             if not np.allclose(_levels(image)[outside], _levels(source)[outside], rtol=0, atol=0.01):
                 raise ImageError("it differs from its source outside the mask")
 

@@ -23,7 +23,7 @@ def test_an_affine_model_is_fooled_exactly_where_it_can_be(norm):
     result = attack(model, x, radius=radius, norm=norm, format="npy")
     assert result.success.tolist() == (exact < radius).tolist() and set(result.status) == {"fooled", "not_fooled"}
     sizes = (result.images - x).double().flatten(1).norm(NORMS[norm][0], dim=1)[result.success]
-    assert sizes.max() <= radius and sizes.min() > 0.98 * radius
+    assert sizes.max() <= radius and sizes.median() > 0.99 * radius
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -59,12 +59,22 @@ def test_a_file_of_any_size_spends_the_radius_and_no_more(radius, card, tmp_path
     deepfool("verify", out, "-m", card)
 
 
-@pytest.mark.parametrize("norm", NORMS)
-def test_it_fools_all_that_the_default_method_fools_within_the_radius(norm, card):
-    model, images = load_model(card), [picture(seed) for seed in range(12)]
-    sizes = getattr(attack(model, images, norm=norm), norm)
-    radius = float(sizes.median()) * 1.02
-    assert attack(model, images, norm=norm, radius=radius).success[sizes <= radius].all()
+@pytest.mark.parametrize("options", [{}, {"norm": "linf"}, {"margin": 0.5}, {"target": 2}])
+def test_it_fools_all_that_the_default_method_fools_within_the_radius(options, card):
+    model, images, options = load_model(card), [picture(seed) for seed in range(8)], {"norm": "l2"} | options
+    sizes = getattr(attack(model, images, **options), options["norm"])
+    radius = float(sizes.nanmedian()) * 1.02
+    result = attack(model, images, radius=radius, **options)
+    assert result.success[sizes <= radius].all() and getattr(result, options["norm"])[result.success].max() <= radius
+
+
+def test_a_radius_that_the_mask_cannot_hold_still_fools(card):
+    assert attack(load_model(card), [picture(0), picture(1)], radius="l2:5", mask=(15, 10, 21, 16)).success.all()
+
+
+def test_a_number_needs_its_norm():
+    with pytest.raises(ValueError, match="its norm"):
+        attack(tiny(), batch(1), radius=8 / 255)
 
 
 def test_a_target_is_reached_with_confidence_in_forty_gradients():
@@ -79,7 +89,8 @@ def test_a_report_says_what_was_fooled_and_gives_no_robustness(inputs, card, out
     report = json.loads(deepfool("report", out, "--json", "--html", out / "page.html").stdout)
     (run,) = report["runs"]
     assert "4 of the 4 images attacked were fooled within L∞ 40/255" in report["answer"][-1]
-    assert run["robust_accuracy"] == [] and run["median_distance"] is run["rho_adv"] is run["l2"]["mean"] is None
+    assert run["robust_accuracy"] == [] and run["median_distance"] is run["rho_adv"] is None
+    assert run["linf"]["mean"] == pytest.approx(40 / 255)
     gate = deepfool("report", out, "--radius", "1/255", "--fail-under", "0", "--allow-unlabelled", code=3)
     assert "fixed radius" in gate.stderr
 

@@ -102,11 +102,18 @@ def test_a_crop_is_masked_where_its_picture_is(command, inputs, card, out):
     deepfool("verify", out, "-m", card)
 
 
+def test_an_evaluation_does_not_wear_a_small_mask_away(inputs, card):
+    assert (
+        "mask 18,14,20,16"
+        in deepfool("evaluate", inputs, "-m", card, "--mask", "18,14,20,16", "--radius", "l2:1").stdout
+    )
+
+
 def test_every_form_of_a_mask_gives_one_result(tmp_path):
     (image := Image.fromarray(INSIDE.numpy())).convert("RGB").resize((64, 32), Image.NEAREST).save(tmp_path / "m.png")
     forms = ["2, 3, 10, 12", (0.125, 0.1875, 0.625, 0.75), tmp_path / "m.png", image, INSIDE[None, None].float()]
     expected = attack(tiny(), batch(3), mask=BOX).images
-    for form in [*forms, INSIDE.numpy().astype(np.uint8), 255 * INSIDE.numpy()]:
+    for form in [*forms, INSIDE.numpy().astype(np.uint8), 255 * INSIDE.numpy()[..., None], (2.0, 3, 10, 12)]:
         assert attack(tiny(), batch(3), mask=form).images.equal(expected)
     with pytest.raises(ValueError, match="picture for all the images"):
         attack(tiny(), batch(3), mask=INSIDE.expand(3, 1, 16, 16))
@@ -121,7 +128,6 @@ def test_every_form_of_a_mask_gives_one_result(tmp_path):
         ("missing.png", "missing.png"),
         ("1,2,3", "LEFT,TOP"),
         ("9,0,3,9", "LEFT,TOP"),
-        ("0,0,20.5,9", "LEFT,TOP"),
         ("0,0,4,30", "nothing that the model sees"),
         ("100,100,200,200", "nothing that the model sees"),
     ],

@@ -11,8 +11,8 @@ METHODS = {"fast": fast.stages, "paper": paper.stages, "fgsm": fgsm.stages, "eva
 
 
 def plan(settings: Settings, run_each: Map) -> list[Stage[Any]]:
-    if settings.budget:
-        return strongest.stages(settings, settings.budget, run_each)
     if settings.survive:
-        return surviving.stages(settings, run_each)
-    return METHODS[settings.method](settings) + ([] if settings.evaluates else refine.stages(settings))
+        stages = surviving.stages(settings, run_each)
+    else:
+        stages = METHODS[settings.method](settings) + ([] if settings.evaluates else refine.stages(settings))
+    return strongest.stages(settings, settings.budget, stages, run_each) if settings.budget else stages

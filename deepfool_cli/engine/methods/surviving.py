@@ -1,7 +1,8 @@
 """The least change that survives an upload.
 
-Each step sends the file through a few random uploads. r is a running average of their gradients, as in refine.py, and
-it is kept just long enough for the mean lead to be about twice its spread. The judge's fixed uploads then set its size.
+Each step sends the file through the harshest upload and a few random ones. r is a running average of their gradients,
+as in refine.py, and is kept just long enough for the mean lead to be about twice its spread. The judge's fixed uploads
+then set its size.
 """
 
 from dataclasses import dataclass
@@ -57,8 +58,9 @@ class Surviving(Stage[Spread]):
         return batch.best.found | (batch.cost.iterations >= self.settings.max_iter)
 
     def step(self, batch: Batch, state: Spread, probe: Probe) -> tuple[Step, Spread]:
-        gradients, leads = zip(*(self._through_an_upload(batch, probe) for _ in range(UPLOADS)), strict=True)
-        variance, mean = torch.var_mean(torch.stack(leads), 0)
+        tried = [self._through_an_upload(batch, probe, harshest=not number) for number in range(UPLOADS)]
+        gradients, leads = map(torch.stack, zip(*tried, strict=True))
+        variance, mean = torch.var_mean(leads, 0)
         state = Spread(MEMORY * state.variance + variance, MEMORY * state.weight + 1)
         spread = (state.variance / state.weight).sqrt() + batch.clean.tolerance
 
@@ -68,13 +70,14 @@ class Surviving(Stage[Spread]):
         refusals = taken - self._steps
         gain = torch.where(refusals > 0, gain.maximum(refusals * spread - batch.verdict.lead), gain)
 
-        sizer = StepSizer(batch, torch.stack(gradients).nanmean(0), self.space)
+        shares = (-leads / spread).softmax(0)  # the uploads that the file barely survives count most
+        sizer = StepSizer(batch, torch.einsum("un,unchw->nchw", shares, gradients.nan_to_num(0)), self.space)
         keep = 1 - between(*FORGET_RATE, (taken / self._steps).clamp_max(1))
         cap = CAP_ROOM * self.norm.least_cap(sizer, gain)
         r, cap = self.norm.step(sizer, gain, keep, cap, trust_region(batch, self.norm))
         return Step(r, cap, may_be_last=refusals >= 0), state
 
-    def _through_an_upload(self, batch: Batch, probe: Probe) -> tuple[Tensor, Tensor]:
-        upload = distortions.upload(batch, probe, self.settings.service, self._run_each)
+    def _through_an_upload(self, batch: Batch, probe: Probe, harshest: bool) -> tuple[Tensor, Tensor]:
+        upload = distortions.upload(batch, probe, self.settings.service, harshest, self._run_each)
         w, logits = gradient_through([upload], batch, probe, self.settings, LOOK_AHEAD)
         return w, lead_of(batch, logits, self.settings)

@@ -1,7 +1,8 @@
-"""Spaces in which r gives only the direction: each point is as large as the budget allows, and never larger."""
+"""Spaces in which r gives only the direction: each point is as large as the budget allows."""
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -27,11 +28,16 @@ def safely_within(radius: Tensor) -> Tensor:
 class Budget(Space):
     radius: float
 
+    @cached_property
+    def limit(self) -> float:
+        """The largest size, in grey levels."""
+        if self.on_grid and self.order == math.inf:
+            return math.floor(255 * self.radius * (1 + SAME_RADIUS))
+        return float(safely_within(torch.tensor(self.radius, dtype=torch.float64, device="cpu")))
+
     def render(self, clean: Clean, r: Tensor, cap: Tensor, writable: bool, run_each: Map) -> Point:
         """Rounding, clipping and the resize all move the file's size, so the scale of r is found by trial."""
-        limit = safely_within(torch.full_like(cap, self.radius, dtype=torch.float64))
-        if self.on_grid and self.order == math.inf:
-            limit = torch.full_like(cap, math.floor(255 * self.radius * (1 + SAME_RADIUS)))
+        limit = torch.full_like(cap, self.limit)
         cap, direction = (limit - ROUNDING[1]).clamp_min(0), dithered(r) if self.on_grid else r
         scale, settled = torch.where(clean.resized, RESIZE_BOOST, 1.0), ~r.flatten(1).any(1)
         under, over, kept = cap.new_zeros(2, len(r)), cap.new_full((2, len(r)), torch.inf), None
@@ -44,14 +50,14 @@ class Budget(Space):
             under, over = tried.where(fits, under), over.where(fits, tried)
             scale = _next_scale(tried, under, over, AIM * limit)
         assert kept
-        return replace(kept, r=r, writable=kept.writable & (kept.size <= limit))
+        return replace(kept, r=r)
 
 
 class GridBudget(Budget, Grid):
     pass
 
 
-def budget_space(settings: Settings, radius: float) -> Space:
+def budget_space(settings: Settings, radius: float) -> Budget:
     return (GridBudget if settings.on_grid else Budget)(float(settings.norm), radius)
 
 

@@ -31,7 +31,9 @@ class Source:
 
     def __post_init__(self) -> None:
         if not self.region.any():
-            raise UnseenMaskError("the mask leaves nothing that the model sees, after its resize and crop")
+            raise UnseenMaskError(
+                "the mask leaves nothing that the model sees: it is outside the crop, or too thin for the resize"
+            )
 
     @cached_property
     def overshoots(self) -> bool:
@@ -54,8 +56,8 @@ class Source:
         if as_crop:
             if settings.on_grid and seen.dtype != np.uint8:
                 seen = np.rint(seen).clip(0, 255).astype(np.uint8)
-            crop = replace(picture, pixels=seen)
-            return replace(cls.of_input(crop, preprocessing, settings, label, covered == 1), enlargement=enlargement)
+            crop, inside = replace(picture, pixels=seen), covered >= masks.least_cover(settings)
+            return replace(cls.of_input(crop, preprocessing, settings, label, inside), enlargement=enlargement)
         is_input = size == preprocessing.resized(*size) == preprocessing.crop and not preprocessing.own_view
         is_plain = is_input and not settings.jpeg_quality and not settings.survive
         canvas = None if is_plain else Canvas(picture, preprocessing, settings.jpeg_quality, region)

@@ -20,7 +20,7 @@ SUITES = {
         *(hardened.hardened, evaluation.autoattack, evaluation.apgd),
         *(evaluation.published, evaluation.beside_published),
         *(overheads.routes, overheads.training, overheads.datasets),
-        *(lasting.uploads, lasting.transfer, lasting.sure, lasting.masked),
+        *(lasting.uploads, lasting.transfer, lasting.transfer_crops, lasting.sure, lasting.masked),
     )
 }
 

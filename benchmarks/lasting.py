@@ -8,7 +8,7 @@ import random
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean, geometric_mean
@@ -20,6 +20,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
+from torchvision import transforms
 
 import deepfool_cli
 from deepfool_cli.data import masks
@@ -59,21 +60,22 @@ def _shrunk(image: Image.Image, rng: random.Random) -> tuple[int, int]:
     return round(image.width * factor), round(image.height * factor)
 
 
-def momentum_with_resizing(model: nn.Module, x: Tensor, classes: Tensor, radius: float, steps: int = 10) -> Tensor:
-    """M-DI²-FGSM (Xie and others, CVPR 2019), with the common step of a fifth of the radius."""
-    rng, side = random.Random(0), x.shape[-1]
+def momentum_with_resizing(model: nn.Module, view: Callable[[Tensor], Tensor], x: Tensor, radius: float) -> Tensor:
+    """Ten steps of M-DI²-FGSM (Xie and others, CVPR 2019), each a fifth of the radius. `view` gives the crop."""
+    rng, classes = random.Random(0), model(view(x)).argmax(1)
     adversarial, momentum = x, torch.zeros_like(x)
-    for _ in range(steps):
-        seen = adversarial = adversarial.detach().requires_grad_()
+    for _ in range(10):
+        adversarial = adversarial.detach().requires_grad_()
+        seen = view(adversarial)
         if rng.random() < 0.7:
-            room = rng.randint(1, side // 10)
+            room = rng.randint(1, seen.shape[-1] // 10)
             left, top = rng.randint(0, room), rng.randint(0, room)
-            seen = functional.interpolate(seen, side - room, mode="bilinear")
+            seen = functional.interpolate(seen, seen.shape[-1] - room, mode="bilinear")
             seen = functional.pad(seen, (left, room - left, top, room - top))
         (gradient,) = torch.autograd.grad(functional.cross_entropy(model(seen), classes), adversarial)
         momentum = momentum + gradient / gradient.abs().mean((1, 2, 3), keepdim=True)
         adversarial = (adversarial + radius / 5 * momentum.sign()).clamp(x - radius, x + radius).clamp(0, 1)
-    return (255 * adversarial.detach()).round() / 255
+    return (255 * adversarial.detach()).round().byte().cpu()
 
 
 @contextmanager
@@ -126,31 +128,42 @@ def uploads(arguments: Namespace) -> None:
                 print(f", {fmean(survived):.1%} {service.__name__}", end="")
 
 
-def transfer(arguments: Namespace) -> None:
+def _transfer(arguments: Namespace, size: str) -> None:
     contest = Contest(arguments.model, arguments.weights, arguments.device, arguments.paths)
-    others, crops = list(map(deepfool_cli.load_model, OTHER_MODELS)), contest.crops / 255
-    print(f"\nfrom {contest.classifier.name} at L∞ 8/255 to {', '.join(OTHER_MODELS)}; {len(crops)} photos")
+    others, steps = list(map(deepfool_cli.load_model, OTHER_MODELS)), contest.classifier.preprocessing
+    print(f"\nfrom {contest.classifier.name} at L∞ 8/255 to {', '.join(OTHER_MODELS)}; {len(arguments.paths)} photos")
+    sources, view = list(contest.crops), torch.clone
+    if size == "original":
+        sources = [transforms.functional.pil_to_tensor(Image.open(path).convert("RGB")) for path in arguments.paths]
+        view = transforms.Compose([transforms.Resize(steps.resize), transforms.CenterCrop(steps.crop)])
 
-    def answers(images: Any) -> Tensor:
+    def answers(files: list[Tensor]) -> Tensor:
+        images = [transforms.functional.to_pil_image(file) if size == "original" else file / 255 for file in files]
         return torch.tensor([[_answer(other, image) for image in images] for other in others])
 
-    def print_shares(images: Any, before: Tensor) -> None:
-        shares = (answers(images) != before).float().mean(1)
+    def print_shares(files: list[Tensor]) -> None:
+        shares = (answers(files) != before).float().mean(1)
         print(*(f"{share:.1%}" for share in shares), f"mean {shares.mean():.1%}", end="")
 
-    on_crops, started = answers(crops), time.perf_counter()
-    parts = zip(crops.to(arguments.device).split(8), contest.classes.to(arguments.device).split(8), strict=True)
-    baseline = torch.cat([momentum_with_resizing(contest.plain, *part, EIGHT_LEVELS.value).cpu() for part in parts])
-    _begin_line("momentum with random resizing", (time.perf_counter() - started) / len(crops), 10, 10)
-    print_shares(baseline, on_crops)
+    before, started = answers(sources), time.perf_counter()
+    batches = (source[None].to(arguments.device) / 255 for source in sources)
+    baseline = [momentum_with_resizing(contest.plain, view, x, EIGHT_LEVELS.value)[0] for x in batches]
+    _begin_line("momentum with random resizing", (time.perf_counter() - started) / len(sources), 10, 10)
+    print_shares(baseline)
     print()
-    with _attacked(arguments, "--radius linf:8/255 --size model", radius=EIGHT_LEVELS, size="model") as results:
-        pairs = zip(results, crops, strict=True)
-        files = [torch.tensor(np.array(file)).permute(2, 0, 1) / 255 if file else crop for (_, file), crop in pairs]
-        print_shares(files, on_crops)
-    with _attacked(arguments, "--radius linf:8/255", radius=EIGHT_LEVELS) as results:
-        photos = [Image.open(row.input) for row, _ in results]
-        print_shares([file or photo for (_, file), photo in zip(results, photos, strict=True)], answers(photos))
+    with _attacked(arguments, f"--radius linf:8/255 --size {size}", radius=EIGHT_LEVELS, size=size) as results:
+        pairs = zip(results, sources, strict=True)
+        print_shares([transforms.functional.pil_to_tensor(file) if file else source for (_, file), source in pairs])
+
+
+def transfer(arguments: Namespace) -> None:
+    """Whole photos, which each model resizes and crops in its own way."""
+    _transfer(arguments, "original")
+
+
+def transfer_crops(arguments: Namespace) -> None:
+    """As in papers, every model sees the same crop."""
+    _transfer(arguments, "model")
 
 
 def sure(arguments: Namespace) -> None:

@@ -25,13 +25,16 @@ from deepfool_cli.models.logits import Logits
 from deepfool_cli.models.wrappers import Exported
 from deepfool_cli.network import audit, devices
 from deepfool_cli.network.passes import Network
-from deepfool_cli.settings import Radius, Settings
+from deepfool_cli.settings import Mask, Radius, Settings
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 
 
+OPTIONS = ["", "--size model --norm inf --refine 5", "--format npy --method paper"]
+
+
 @needs_gpu
-@pytest.mark.parametrize("options", ["", "--size model --norm inf --refine 5", "--format npy --method paper"])
+@pytest.mark.parametrize("options", [*OPTIONS, "--survive jpeg:80", "--radius linf:8/255 --mask 0,0,0.8,1"])
 def test_what_a_gpu_writes_holds_on_the_cpu(options, inputs, out):
     assert "on cuda" in deepfool("attack", inputs, "-o", out, *options.split()).stderr
     assert "4 of 4" in deepfool("verify", out).stderr
@@ -113,6 +116,8 @@ def test_the_stand_in_refuses_to_mix_devices():
         Settings(method="paper", format="jpeg"),
         Settings(method="fgsm", target=2),
         plan([Radius("2", 0.01)])["l2"],
+        Settings(survive=("jpeg:80",), mask=Mask("0.0,0.0,0.8,1.0"), max_iter=9),
+        Settings(norm="inf", budget=0.4),
     ],
     ids=lambda settings: settings.method,
 )

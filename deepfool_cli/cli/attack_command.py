@@ -27,8 +27,10 @@ def count_or_all(text: str) -> int | str:
 )
 @running
 @option(FIRST, "--target", metavar="CLASS", help="Reach this class, by index or name.")
-@option(FIRST, "--survive", multiple=True, metavar="jpeg:Q|scale:S", help="Keep working after this. Give one, or both.")
-@option(FIRST, "--radius", type=Radius.named, metavar="l2:R|linf:R", help="Spend this much on the strongest result.")
+@option(
+    SEARCH, "--survive", multiple=True, metavar="jpeg:Q|scale:S", help="Keep working after such an upload. One or both."
+)
+@option(SEARCH, "--radius", type=Radius.named, metavar="l2:R|linf:R", help="Spend this much on the strongest result.")
 @option(SEARCH, "--norm", metavar="l2|linf", help="The norm to minimise.  [default: l2]")
 @option(SEARCH, "--refine", type=int, default=0, metavar="N", help="Up to N more gradients to shrink each result.")
 @option(SEARCH, "--method", type=choice(Method), default=Settings.method, help="paper is DeepFool step for step.")

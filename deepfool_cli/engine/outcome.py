@@ -112,7 +112,8 @@ def _with_evidence(row: Row, ending: _Ending, least: float, settings: Settings) 
     row = row._replace(gradient_check=next((mark for mark in marks if marks[mark]), None))
     if settings.radii:
         return row._replace(searched=survived)
-    return row._replace(searched=ending.reached) if least == math.inf else row
+    # Inside a mask, the approach can pass an example by on its way to black and white, so its reach shows nothing.
+    return row._replace(searched=ending.reached) if least == math.inf and not settings.mask else row
 
 
 def _unfooled(row: Row, fault: int, settings: Settings) -> Row:

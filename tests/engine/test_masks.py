@@ -60,6 +60,11 @@ def test_a_patch_that_no_colours_can_use_still_gets_a_figure():
     assert result.robust.tolist() == robust.tolist() and 0 < robust.sum() < 30
 
 
+def test_an_approach_that_fails_inside_a_mask_claims_no_distance():
+    result = attack(linear(), batch(30), mask=(0, 0, 1, 1), max_iter=5)
+    assert "not_fooled" in result.status and result.searched.isnan().all()
+
+
 def test_a_small_file_is_evaluated_inside_the_mask_in_its_own_pixels(card):
     model, images = load_model(card), [picture(seed, (12, 10)) for seed in range(6)]
     result = evaluate(model, images, attack(model, images).clean_class, norm="linf", radius=0.5, mask="3,2,9,8")

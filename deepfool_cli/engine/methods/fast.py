@@ -29,6 +29,7 @@ VIEW_LAG = 0.07
 CAP_ROOM = 1.5  # under L∞, later steps leave room for this many gaps, or they would have to turn every sign
 FIRST_RADIUS = 2.5 * 255  # the trust region is the size of an even change with this L2 norm ...
 GROWTH = 1.6  # ... or this multiple of r, whichever is larger
+MASKED_STRIDE = 0.15  # of that region. In a mask, longer steps would undo each other until all is black or white.
 LOOK_AHEAD = 0.3  # see gradient.widths
 ALIGNED = 0.5  # an image is hard once the cosine between r and a gradient is less
 # A point is shortened if it lands this share of the clean gap past its aim. Rounding alone scatters it on the grid.
@@ -85,12 +86,15 @@ class Approach(Stage[Aim]):
         gap = pick(batch.verdict.gaps, rival).clamp_min(0)
         overshoot = self._overshoot(batch, state, rival, gap)
         gain = torch.where(first, gap, gap * (1 + CURVATURE)) + overshoot
+        radius = trust_region(batch, self.norm)
+        if self.settings.mask:
+            gain = torch.where(first, gain, gain.minimum(MASKED_STRIDE * radius * self.norm.dual(w)))
 
         sizer = StepSizer(batch, w, self.space)
         cap = self.norm.least_cap(sizer, torch.where(first, gain, gain * CAP_ROOM))
         cap = torch.where(first, cap, cap.maximum(batch.point.cap))
         keep = gap.new_tensor(KEEP)[batch.cost.iterations.clamp_max(len(KEEP) - 1)]
-        r, cap = self.norm.step(sizer, gain, keep, cap, trust_region(batch, self.norm))
+        r, cap = self.norm.step(sizer, gain, keep, cap, radius)
         hard = batch.survey.hard | (~first & (self._has_turned(batch.point.r, w) | is_far(r)))
         return Step(r, cap, Survey(slopes, hard), (pick(batch.rivals.classes, rival), w)), Aim(overshoot, gap)
 

@@ -1,6 +1,7 @@
 """The options that decide an attack's result, shared by the command and the API."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal, NamedTuple, get_args
@@ -86,6 +87,13 @@ def _number(text: str) -> float:
         return math.nan
 
 
+def numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in re.split(r"[\s,;]+", text.strip("[]() "))]
+    except ValueError:
+        raise ValueError(f"{text!r} is not a list such as 0.485,0.456,0.406") from None
+
+
 def norm_named(name: object) -> str:
     """From any of its spellings, such as 2, "L2", math.inf or "Linf"."""
     text = str(name).lower().removesuffix(".0")
@@ -107,7 +115,7 @@ class Settings:
     white_level: int | None = None
     margin: float = 0.0
     radii: tuple[float, ...] = ()  # those that `evaluate` was asked about; it stops short of any other
-    budget: float | None = None  # the radius of `attack`, which is spent in full
+    budget: float | None = None  # the radius of `attack`
     survive: tuple[str, ...] = ()
     mask: Mask | None = None
 

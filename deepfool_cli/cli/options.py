@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import click
 
-from ..settings import Mask, Radius
+from ..settings import Mask, Radius, numbers
 
 type Decorator = Callable[[Any], Any]
 
@@ -71,13 +71,6 @@ def size(text: str) -> int | list[int]:
     if len(sides) > 2 or not all(map(str.isdecimal, sides)):
         raise ValueError(f"{text!r} is not a size such as 256 or 224x224")
     return int(sides[0]) if len(sides) == 1 else list(map(int, sides))
-
-
-def numbers(text: str) -> list[float]:
-    try:
-        return [float(part) for part in re.split(r"[\s,;]+", text.strip("[]() "))]
-    except ValueError:
-        raise ValueError(f"{text!r} is not a list such as 0.485,0.456,0.406") from None
 
 
 def mask(text: str) -> Mask:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..errors import ImageError, UsageError, failing_as
-from ..settings import Mask, Settings
+from ..settings import Mask, Settings, numbers
 from .decode import decode, file_bytes, open_image
 from .preprocessing import Preprocessing
 
@@ -52,7 +52,7 @@ def of_array(values: NDArray[Any]) -> Mask:
 
 def _of_box(text: str) -> Mask:
     try:
-        left, top, right, bottom = box = list(map(float, re.split(r"[\s,;]+", text.strip("[]() "))))
+        left, top, right, bottom = box = numbers(text)
     except ValueError:
         left = top = right = bottom = 0
     if not (0 <= left < right < math.inf and 0 <= top < bottom < math.inf):

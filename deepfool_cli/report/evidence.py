@@ -53,6 +53,8 @@ def objections(run: StoredRun) -> list[str]:
         found.append("an attack at a fixed radius does not look for the least change")
     elif run.settings.survive:
         found.append("a change that must survive an upload goes well past the boundary")
+    if run.settings.mask and not run.settings.evaluates:
+        found.append("an attack can miss changes along its mask's edge; `deepfool evaluate --mask` allows for them")
     return found
 
 

@@ -114,6 +114,15 @@ def test_an_evaluation_does_not_wear_a_small_mask_away(inputs, card):
     )
 
 
+def test_an_attack_inside_a_mask_passes_no_gate(inputs, card, out):
+    """Of a crop, it changes only the pixels that lie wholly inside, so its distances can be too large."""
+    deepfool("attack", inputs, "-o", out, "-m", card, "--size", "model", "--mask", "0,0,0.5,1")
+    gate = deepfool("report", out, "--radius", "0.01", "--fail-under", "0", "--allow-unlabelled", "--json", code=3)
+    (run,) = json.loads(gate.stdout)["runs"]
+    assert run["median_distance"] is run["robust_accuracy"][0]["accuracy"] is None
+    assert "evaluate --mask" in gate.stderr
+
+
 def test_every_form_of_a_mask_gives_one_result(tmp_path):
     (image := Image.fromarray(INSIDE.numpy())).convert("RGB").resize((64, 32), Image.NEAREST).save(tmp_path / "m.png")
     forms = ["2, 3, 10, 12", (0.125, 0.1875, 0.625, 0.75), tmp_path / "m.png", image, INSIDE[None, None].float()]

@@ -84,7 +84,7 @@ def _of_run(run: Figures) -> str:
     else:
         scope = images(run.inputs) if run.labelled else "the images that have labels"
         sentences = [f"Clean accuracy is {percent(run.clean_accuracy)} on {scope}."]
-    if run.budget or run.survive:
+    if run.budget or run.survive or (run.mask and run.objections):
         sentences.append(_of_examples(run))
     if run.mask:
         sentences.append(f"Only the mask {run.mask} could change, so this says nothing of changes outside it.")

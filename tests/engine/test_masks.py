@@ -118,7 +118,9 @@ def test_an_attack_inside_a_mask_passes_no_gate(inputs, card, out):
     """Of a crop, it changes only the pixels that lie wholly inside, so its distances can be too large."""
     deepfool("attack", inputs, "-o", out, "-m", card, "--size", "model", "--mask", "0,0,0.5,1")
     gate = deepfool("report", out, "--radius", "0.01", "--fail-under", "0", "--allow-unlabelled", "--json", code=3)
-    (run,) = json.loads(gate.stdout)["runs"]
+    report = json.loads(gate.stdout)
+    (run,) = report["runs"]
+    assert "4 of the 4 images attacked were fooled" in report["answer"][-1]
     assert run["median_distance"] is run["robust_accuracy"][0]["accuracy"] is None
     assert "evaluate --mask" in gate.stderr
 
